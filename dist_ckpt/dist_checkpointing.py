@@ -1,0 +1,111 @@
+"""The whole public API, under the name that Megatron-Core gives its own."""
+
+from .engine.load import load
+from .engine.local import (
+    check_is_distributed_checkpoint,
+    load_common_state_dict,
+    load_content_metadata,
+    load_plain_tensors,
+    load_sharded_metadata,
+    load_tensors_metadata,
+    validate_against_checkpoint,
+    validate_sharding_integrity,
+)
+from .engine.removal import remove_sharded_tensors
+from .engine.save import save
+from .errors import (
+    CheckpointCorruptError,
+    CheckpointExistsError,
+    CheckpointingException,
+    CheckpointLayoutError,
+    CheckpointNotFoundError,
+    CheckpointStorageError,
+    CheckpointTimeoutError,
+    CheckpointWarning,
+)
+from .geometry import Box
+from .planning.layout import TensorInfo
+from .planning.request import StrictHandling
+from .plugins.delivery import TensorRead
+from .plugins.reading import (
+    CheckpointReader,
+    ForeignReader,
+    LoadShardedStrategy,
+    ObjectRead,
+    ReadJob,
+)
+from .plugins.registry import StrategyAction, get_default_strategy, register_default_strategy
+from .plugins.writing import Chunk, SaveShardedStrategy, SaveSummary, TensorChunk, WriteJob
+from .serialization.placeholder import Placeholder
+from .state.leaves import (
+    LocalNonpersistentObject,
+    ShardedObject,
+    ShardedTensor,
+    ShardedTensorFactory,
+    is_main_replica,
+)
+from .state.optimizer import (
+    get_optim_param_to_id_map,
+    get_param_id_to_sharded_param_map,
+    make_sharded_optimizer_tensor,
+    optim_state_to_sharding_state,
+)
+from .state.prefixes import (
+    add_prefix_for_sharding,
+    apply_prefix_mapping,
+    replace_prefix_for_sharding,
+)
+from .storage.store import Store
+
+__all__ = [
+    "Box",
+    "CheckpointCorruptError",
+    "CheckpointExistsError",
+    "CheckpointLayoutError",
+    "CheckpointNotFoundError",
+    "CheckpointReader",
+    "CheckpointStorageError",
+    "CheckpointTimeoutError",
+    "CheckpointWarning",
+    "CheckpointingException",
+    "Chunk",
+    "ForeignReader",
+    "LoadShardedStrategy",
+    "LocalNonpersistentObject",
+    "ObjectRead",
+    "Placeholder",
+    "ReadJob",
+    "SaveShardedStrategy",
+    "SaveSummary",
+    "ShardedObject",
+    "ShardedTensor",
+    "ShardedTensorFactory",
+    "Store",
+    "StrategyAction",
+    "StrictHandling",
+    "TensorChunk",
+    "TensorInfo",
+    "TensorRead",
+    "WriteJob",
+    "add_prefix_for_sharding",
+    "apply_prefix_mapping",
+    "check_is_distributed_checkpoint",
+    "get_default_strategy",
+    "get_optim_param_to_id_map",
+    "get_param_id_to_sharded_param_map",
+    "is_main_replica",
+    "load",
+    "load_common_state_dict",
+    "load_content_metadata",
+    "load_plain_tensors",
+    "load_sharded_metadata",
+    "load_tensors_metadata",
+    "make_sharded_optimizer_tensor",
+    "optim_state_to_sharding_state",
+    "register_default_strategy",
+    "remove_sharded_tensors",
+    "replace_prefix_for_sharding",
+    "save",
+    "validate_against_checkpoint",
+    "validate_sharding_integrity",
+]

@@ -1,0 +1,1 @@
+"""The operations: save, load, and the functions that run on one rank."""

@@ -1,0 +1,187 @@
+"""Functions that one rank can call alone, with or without a process group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..errors import (
+    CheckpointCorruptError,
+    CheckpointingException,
+    CheckpointNotFoundError,
+    public_type,
+)
+from ..memory import dtype_named
+from ..planning.layout import Layout
+from ..planning.request import StrictHandling, parse_strict
+from ..planning.validation import merge_layouts
+from ..planning.writers import tensor_catalog
+from ..plugins.reading import CheckpointReader, LoadShardedStrategy
+from ..plugins.registry import StrategyName
+from ..ranks.operation import DEFAULT_TIMEOUT
+from ..serialization.decoding import Decoder
+from ..state.leaves import ShardedObject, ShardedTensor, StateDict
+from ..state.shards import LocalShards
+from ..state.tree import StateTree
+from ..storage.location import Location, StorageOptions, open_store
+from ..storage.record import METADATA
+from ..storage.watch import Watch
+from .arguments import CONTENT_METADATA, issue_warnings
+from .filling import DEFAULT_MEMORY_BUDGET, Filling, placeholder_warnings
+from .opening import locate, open_checkpoint
+
+_Strategy = LoadShardedStrategy | StrategyName | None
+
+
+def watch_location(checkpoint_dir: Location, storage_options: StorageOptions) -> Watch:
+    return Watch(open_store(checkpoint_dir, storage_options), DEFAULT_TIMEOUT)
+
+
+def check_is_distributed_checkpoint(
+    checkpoint_dir: Location, *, storage_options: StorageOptions = None
+) -> bool:
+    """Whether the location holds a committed checkpoint. It need not be undamaged."""
+    if not checkpoint_dir:
+        return False
+    watch = watch_location(checkpoint_dir, storage_options)
+    try:
+        watch.run(lambda: locate(watch.store, verify=False))
+    except CheckpointNotFoundError:
+        return False
+    except CheckpointCorruptError:
+        # A caller who heard "no" would start from scratch, and save over what can be rescued.
+        return watch.store.size(METADATA) is not None
+    return True
+
+
+def load_common_state_dict(
+    checkpoint_dir: Location, *, storage_options: StorageOptions = None
+) -> StateDict:
+    """All values that are not sharded."""
+    watch, decoder = watch_location(checkpoint_dir, storage_options), Decoder(verify=True)
+    checkpoint = open_checkpoint(watch)
+    common = watch.run(lambda: checkpoint.read_common(decoder))
+    issue_warnings(placeholder_warnings(decoder))
+    return common
+
+
+def load_content_metadata(
+    checkpoint_dir: Location | None = None,
+    *,
+    preloaded_state_dict: Mapping[Any, Any] | None = None,
+    storage_options: StorageOptions = None,
+) -> dict[Any, Any] | None:
+    """What was saved as `content_metadata`, from the checkpoint or from a loaded state dict."""
+    if preloaded_state_dict is None:
+        if checkpoint_dir is None:
+            raise CheckpointingException("Pass checkpoint_dir or preloaded_state_dict")
+        preloaded_state_dict = load_common_state_dict(
+            checkpoint_dir, storage_options=storage_options
+        )
+    return preloaded_state_dict.get(CONTENT_METADATA)
+
+
+def load_tensors_metadata(
+    checkpoint_dir: Location,
+    sharded_strategy: _Strategy = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> dict[str, ShardedTensor]:
+    """For each key, a leaf without data that stands for the whole tensor."""
+    watch = watch_location(checkpoint_dir, storage_options)
+    return _whole_tensors(open_checkpoint(watch, sharded_strategy).reader)
+
+
+def load_sharded_metadata(
+    checkpoint_dir: Location,
+    sharded_strategy: _Strategy = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> dict[str, ShardedTensor | ShardedObject]:
+    """As `load_tensors_metadata`, and a leaf for every stored object, under its `unique_key`."""
+    watch = watch_location(checkpoint_dir, storage_options)
+    reader = open_checkpoint(watch, sharded_strategy).reader
+    objects = {key: ShardedObject.empty_from_unique_key(key) for key in reader.object_keys}
+    return {**objects, **_whole_tensors(reader)}
+
+
+def load_plain_tensors(
+    checkpoint_dir: Location, *, storage_options: StorageOptions = None
+) -> dict[str, torch.Tensor]:
+    """Every global tensor, whole and on the CPU, by key."""
+    watch = watch_location(checkpoint_dir, storage_options)
+    checkpoint = open_checkpoint(watch)
+    leaves = _whole_tensors(checkpoint.reader)
+
+    def read() -> list[torch.Tensor]:
+        shards = LocalShards(list(leaves.values()))
+        filling = Filling(checkpoint, shards, StrictHandling.RAISE_UNEXPECTED)
+        return filling.fill(Decoder(verify=True), DEFAULT_MEMORY_BUDGET)
+
+    return dict(zip(leaves, watch.run(read), strict=True))
+
+
+def validate_sharding_integrity(global_metadata: Iterable[Any]) -> None:
+    """Raise unless the ranks' leaves form their global tensors, as `save` requires.
+
+    `global_metadata` has a list of leaves, or a sharded state dict, for each rank. The leaves
+    need no data.
+    """
+    tensor_catalog(merge_layouts(_layouts(global_metadata)))
+
+
+def validate_against_checkpoint(
+    global_metadata: Iterable[Any],
+    checkpoint_dir: Location,
+    *,
+    strict: StrictHandling | str | bool = StrictHandling.ASSUME_OK_UNEXPECTED,
+    validate_access_integrity: bool = True,
+    storage_options: StorageOptions = None,
+) -> tuple[set[str], set[str]]:
+    """Raise what `load` would raise on such ranks before reading any data.
+
+    Returns the missing and the unexpected keys that `strict` tolerates.
+    """
+    mode, layouts = parse_strict(strict), _layouts(global_metadata)
+    if validate_access_integrity:
+        merge_layouts(layouts)
+    matcher = open_checkpoint(watch_location(checkpoint_dir, storage_options)).matcher()
+    unexpected: set[str] = set()
+    for rank, layout in enumerate(layouts):
+        with _on_rank(rank):
+            unexpected |= matcher.match(layout, mode).unexpected
+    matcher.missing_keys(layouts, mode)
+    return matcher.missing_keys(layouts, StrictHandling.RETURN_ALL), unexpected
+
+
+def _layouts(global_metadata: Iterable[Any]) -> list[Layout]:
+    layouts: list[Layout] = []
+    for rank, leaves in enumerate(global_metadata):
+        with _on_rank(rank):
+            if not isinstance(leaves, Mapping | list | tuple):
+                raise CheckpointingException(
+                    f"Expected a list of leaves or a state dict, not a {type(leaves).__name__}"
+                )
+            state = leaves if isinstance(leaves, Mapping) else {"leaves": leaves}
+            layouts.append(LocalShards(StateTree(state).leaves).layout)
+    return layouts
+
+
+@contextmanager
+def _on_rank(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointingException as error:
+        raise public_type(error)(f"On rank {rank}: {error}") from error
+
+
+def _whole_tensors(reader: CheckpointReader) -> dict[str, ShardedTensor]:
+    return {
+        key: ShardedTensor(
+            key, None, dtype_named(dtype), shape, shape, (0,) * len(shape), (1,) * len(shape)
+        )
+        for key, (dtype, shape) in reader.tensors.items()
+    }

@@ -1,0 +1,72 @@
+"""The first rank's part in a save: it claims the location, and commits once all have written."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from ..errors import CheckpointingException, CheckpointStorageError
+from ..planning.layout import TensorInfo
+from ..plugins.reading import ForeignReader
+from ..plugins.writing import SaveShardedStrategy, SaveSummary
+from ..storage.commit import Transaction
+from ..storage.record import METADATA, Format, current_record
+from ..storage.store import Checksum
+from ..storage.watch import Watch
+from .opening import Checkpoint, locate
+from .share import Written
+
+_log = logging.getLogger("dist_ckpt")
+
+
+class Publisher:
+    def __init__(self, watch: Watch, strategy: SaveShardedStrategy, *, overwrite: bool) -> None:
+        self._watch = watch
+        self._strategy = strategy
+        self._transaction = Transaction(watch.store, overwrite=overwrite)
+        self.warnings = self._transaction.warnings
+
+    def begin(self) -> str:
+        """The name of the save's new folder."""
+        self._watch.run(self._transaction.begin)
+        return self._transaction.folder
+
+    def commit(self, tensors: Mapping[str, TensorInfo], written: Sequence[Written]) -> None:
+        strategy, folder = self._strategy, self._transaction.folder
+        receipts = [receipt for receipt, _ in written]
+        summary = SaveSummary(self._watch.store.within(folder), folder, tensors, receipts)
+
+        def work() -> None:
+            self._transaction.commit(
+                Format(strategy.backend, strategy.version),
+                strategy.build_index(summary),
+                next(common for _, common in written if isinstance(common, Checksum)),
+                strategy.build_dcp_metadata(summary),
+                self._foreign_files(),
+            )
+
+        self._watch.run(work)
+
+    def end(self) -> None:
+        """Delete the save's files unless it was committed."""
+        try:
+            if not self._watch.abandoned:
+                self._watch.run(self._transaction.discard)
+        except CheckpointingException as error:
+            _log.warning("The failed save's files stay until the next save there: %s", error)
+        finally:
+            self._transaction.end()
+
+    def _foreign_files(self) -> list[str]:
+        """The data files of another library's checkpoint that this save is replacing."""
+        store = self._watch.store
+        try:
+            if store.size(METADATA) is None or current_record(store):
+                return []
+            reader = Checkpoint(self._watch, locate(store, verify=False)).reader
+        except CheckpointStorageError:
+            raise
+        except CheckpointingException as error:
+            self.warnings.append(f"The replaced checkpoint's files may be left behind: {error}")
+            return []
+        return sorted(reader.data_files()) if isinstance(reader, ForeignReader) else []

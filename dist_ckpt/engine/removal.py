@@ -1,0 +1,84 @@
+"""Removes keys from a checkpoint by saving what remains in its place."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from functools import partial
+
+from ..errors import CheckpointingException, CheckpointWarning
+from ..geometry import Box, split_by_volume
+from ..memory import ShardMemory, allocate, dtype_named
+from ..planning.writers import MAX_CHUNK_BYTES
+from ..plugins.delivery import TensorRead
+from ..plugins.reading import CheckpointReader, ObjectRead, ReadJob
+from ..plugins.registry import StrategyAction, get_default_strategy
+from ..plugins.writing import Chunk, TensorChunk
+from ..serialization.decoding import Decoder
+from ..serialization.encoding import encode
+from ..storage.location import Location, StorageOptions
+from ..storage.record import MARKER, OWNER_MEMBER
+from .arguments import issue_warnings
+from .filling import DEFAULT_MEMORY_BUDGET
+from .local import watch_location
+from .opening import open_checkpoint
+from .publishing import Publisher
+from .share import Share
+
+
+def remove_sharded_tensors(
+    checkpoint_dir: Location, key_prefix: str, *, storage_options: StorageOptions = None
+) -> None:
+    """Atomically drop the tensors and objects whose keys begin with `key_prefix`.
+
+    The rest is copied, one chunk at a time, so it needs room for that copy until it ends.
+    """
+    watch = watch_location(checkpoint_dir, storage_options)
+    checkpoint = open_checkpoint(watch)
+    reader = checkpoint.reader
+    if checkpoint.located.record is None and watch.store.size(MARKER) is None:
+        raise CheckpointingException(
+            f"{watch.store.path()} is neither ours nor Megatron's, and rewriting would change "
+            "how its writer reads it; load it and save what you need to another directory"
+        )
+    tensors = {key: info for key, info in reader.tensors.items() if not key.startswith(key_prefix)}
+    objects = [ObjectRead(key) for key in reader.object_keys if not key.startswith(key_prefix)]
+    if (len(tensors), len(objects)) == (len(reader.tensors), len(reader.object_keys)):
+        message = f"No key in {watch.store.path()} begins with {key_prefix!r}; nothing was removed"
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
+        return
+
+    common = encode(watch.run(partial(checkpoint.read_common, Decoder(verify=True))), "state")
+    watch.run(partial(reader.read, ReadJob([], objects, True, DEFAULT_MEMORY_BUDGET)))
+    object_chunks = [Chunk(read.key, len(data := read.take()), [data]) for read in objects]
+    tensor_chunks = []
+    for key, info in tensors.items():
+        itemsize = dtype_named(info.dtype).itemsize
+        for index, chunk in enumerate(reader.chunks(key)):
+            for box in split_by_volume(chunk, MAX_CHUNK_BYTES // itemsize):
+                content = partial(_read_box, reader, key, index, box)
+                tensor_chunks.append(TensorChunk(key, box.volume * itemsize, content, info, box))
+    strategy = get_default_strategy(StrategyAction.SAVE_SHARDED, checkpoint.located.format.backend)
+    publisher = Publisher(watch, strategy, overwrite=True)
+    try:
+        folder = publisher.begin()
+        archive = common.archive({OWNER_MEMBER: folder.encode()})
+        share = Share(strategy, folder, 0, tensor_chunks, object_chunks, archive)
+        publisher.commit(tensors, [share.write(watch)])
+    finally:
+        publisher.end()
+    issue_warnings(publisher.warnings)
+
+
+def _read_box(
+    reader: CheckpointReader, key: str, index: int, box: Box, copy_ahead: int
+) -> Iterator[memoryview]:
+    # Whole, whatever `copy_ahead` is: another library's chunk has only one checksum.
+    dtype = dtype_named(reader.tensors[key].dtype)
+    buffer, memory = allocate(box.volume * dtype.itemsize)
+    read = TensorRead(
+        key, index, reader.chunks(key)[index], box, dtype, ShardMemory(buffer.view(dtype), box)
+    )
+    reader.read(ReadJob([read], [], True, DEFAULT_MEMORY_BUDGET))
+    read.check_filled()
+    yield memory

@@ -1,0 +1,37 @@
+"""The one write path: a rank's share of a save, on its way to storage. It needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk, WriteJob
+from ..storage.commit import write_common
+from ..storage.store import Bytes, Checksum
+from ..storage.watch import Watch
+
+
+class Written(NamedTuple):
+    receipt: Any
+    common: Checksum | None
+
+
+@dataclass(frozen=True)
+class Share:
+    strategy: SaveShardedStrategy
+    folder: str
+    rank: int
+    tensors: Sequence[TensorChunk]
+    objects: Sequence[Chunk]
+    common: Sequence[Bytes]  # Empty except on the first rank.
+
+    def write(self, watch: Watch) -> Written:
+        """Returns once the share is durable."""
+        store = watch.store.within(self.folder)
+
+        def work() -> Written:
+            receipt = self.strategy.write(WriteJob(store, self.rank, self.tensors, self.objects))
+            return Written(receipt, write_common(store, self.common) if self.common else None)
+
+        return watch.run(work)

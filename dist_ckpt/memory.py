@@ -1,0 +1,168 @@
+"""Tensors as bytes: raw views where the memory allows it, exact copies where it does not."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from .errors import CheckpointingException
+from .geometry import Box, flat_span, split_by_volume
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def find_dtype(name: str) -> torch.dtype | None:
+    return _DTYPES.get(name)
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise CheckpointingException(f"This torch has no dtype {name!r}; upgrade torch")
+    return _DTYPES[name]
+
+
+def why_not_dense(tensor: torch.Tensor) -> str | None:
+    """What keeps a tensor from being an array of bytes, and the way out."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return "it is sparse or nested; use to_dense() or store its parts"
+    if tensor.is_quantized:
+        return "it is quantized; store int_repr() and the scale"
+    if type(tensor) not in PLAIN_TYPES and hasattr(tensor, "device_mesh"):
+        return "it is a DTensor; put its to_local() in a ShardedTensor"
+    return None
+
+
+def raw_memory(tensor: torch.Tensor) -> memoryview | None:
+    """The tensor's own memory, if that is its values in row-major order on the CPU."""
+    if not (type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.is_contiguous()):
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    # Not through numpy(), which would make the storage non-resizable for good and break FSDP.
+    array: Any = _byte_array(tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor
+    return memoryview(array).cast("B") if len(array) else memoryview(bytearray())
+
+
+@cache
+def _byte_array(length: int) -> Any:
+    return ctypes.c_ubyte * length
+
+
+def allocate(nbytes: int, *, pinned: bool = False) -> tuple[torch.Tensor, memoryview]:
+    """Fresh CPU memory, as a tensor of bytes and as a buffer."""
+    tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    return tensor, raw_memory(tensor) or memoryview(bytearray())
+
+
+def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """An integer view where there is one: the rarer dtypes have no copy or fill kernels."""
+    if type(tensor) not in PLAIN_TYPES or tensor.is_complex() or tensor.is_neg():
+        return tensor
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def copy_values(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> None:
+    """`copy_` for every dtype, for parameters and for inference tensors."""
+    with torch.inference_mode():
+        if target.dtype == source.dtype:
+            target_bits, source_bits = _as_bits(target), _as_bits(source)
+            if target_bits.dtype == source_bits.dtype:
+                target, source = target_bits, source_bits
+        target.copy_(source, non_blocking=non_blocking)
+
+
+def wait_for_devices(tensors: Iterable[torch.Tensor]) -> None:
+    """Our threads do not use the caller's streams, so work queued on either must end first."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        torch.get_device_module(device).synchronize(device)
+
+
+class ShardMemory:
+    """A local tensor that holds one box of a global tensor."""
+
+    __slots__ = ("_memory", "box", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, box: Box) -> None:
+        self.tensor = tensor
+        self.box = box
+        self._memory = raw_memory(tensor)
+
+    def view(self, region: Box) -> torch.Tensor:
+        """The region, with all axes of the global tensor."""
+        whole = self.tensor.detach()
+        if whole.shape != self.box.sizes:
+            whole = whole.view(self.box.sizes)
+        return whole if region == self.box else whole[region.slices_in(self.box)]
+
+    def memory(self, region: Box) -> memoryview | None:
+        """The region's bytes in place, if they lie in one piece on the CPU."""
+        if self._memory is None or region == self.box:
+            return self._memory
+        start, length = flat_span(region, self.box)
+        if length != region.volume:
+            return None
+        return self._memory[start * self.tensor.itemsize : (start + length) * self.tensor.itemsize]
+
+    def staged(self, region: Box, max_bytes: int) -> Iterator[memoryview]:
+        """The region's bytes, copied piece by piece through one buffer."""
+        dtype = self.tensor.dtype
+        capacity = max(1, min(max_bytes // dtype.itemsize, region.volume))
+        buffer, memory = allocate(capacity * dtype.itemsize, pinned=self.tensor.is_cuda)
+        for part in split_by_volume(region, capacity):
+            nbytes = part.volume * dtype.itemsize
+            copy_values(buffer[:nbytes].view(dtype).view(part.sizes), self.view(part))
+            yield memory[:nbytes]
+
+    def zero(self) -> None:
+        with torch.inference_mode():
+            _as_bits(self.tensor.detach()).zero_()
+
+
+def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    """A whole tensor's values in row-major order, without a copy if possible."""
+    memory = raw_memory(tensor)
+    if memory is None:
+        buffer, memory = allocate(tensor.numel() * tensor.itemsize)
+        if len(memory):
+            copy_values(buffer.view(tensor.dtype).view(tensor.shape), tensor.detach())
+    return memory
+
+
+@cache
+def cast_is_exact(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether `target` can hold every value of `source`."""
+    if source in (target, torch.bool):
+        return True
+    if target is torch.bool or (source.is_complex and not target.is_complex):
+        return False
+    source, target = source.to_real(), target.to_real()
+    if source.is_floating_point:
+        if not target.is_floating_point:
+            return False
+        old, new = torch.finfo(source), torch.finfo(target)
+        return new.eps <= old.eps and new.max >= old.max and new.tiny <= old.tiny
+    low, high = torch.iinfo(source).min, torch.iinfo(source).max
+    if target.is_floating_point:
+        return max(high, -low) <= 2 / torch.finfo(target).eps
+    return torch.iinfo(target).min <= low and high <= torch.iinfo(target).max
+
+
+@cache
+def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    opaque = ("bits", "float4", "qint", "quint")
+    narrow = {f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)}
+    names = (dtype_name(source), dtype_name(target))
+    return source == target or not any(name.startswith(opaque) or name in narrow for name in names)

@@ -1,0 +1,184 @@
+"""Checks a request against what a checkpoint holds, and finds the chunks that serve it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from enum import Enum
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+from ..errors import CheckpointingException, CheckpointLayoutError, abridge
+from ..geometry import Box, BoxIndex, CoverFault, Shape, find_cover_fault
+from .layout import OBJECT, Layout, ShardSpec, TensorInfo, parse_object_name
+
+
+class StrictHandling(Enum):
+    """What `load` does about keys that only one side has.
+
+    *Unexpected* keys are requested but not in the checkpoint. *Missing* keys are in the checkpoint
+    but requested by no rank; only the `*_ALL` modes look at them.
+    """
+
+    ASSUME_OK_UNEXPECTED = "assume_ok_unexpected"
+    LOG_UNEXPECTED = "log_unexpected"
+    LOG_ALL = "log_all"
+    RAISE_UNEXPECTED = "raise_unexpected"
+    RAISE_ALL = "raise_all"
+    RETURN_UNEXPECTED = "return_unexpected"
+    RETURN_ALL = "return_all"
+    IGNORE_ALL = "ignore_all"
+
+
+RAISING = (
+    StrictHandling.ASSUME_OK_UNEXPECTED,
+    StrictHandling.RAISE_UNEXPECTED,
+    StrictHandling.RAISE_ALL,
+)
+LOGGING = (StrictHandling.LOG_UNEXPECTED, StrictHandling.LOG_ALL)
+RETURNING = (StrictHandling.RETURN_UNEXPECTED, StrictHandling.RETURN_ALL)
+MINDING_MISSING = (StrictHandling.LOG_ALL, StrictHandling.RAISE_ALL, StrictHandling.RETURN_ALL)
+
+
+def parse_strict(strict: StrictHandling | str | bool) -> StrictHandling:
+    if isinstance(strict, bool):
+        return StrictHandling.RAISE_UNEXPECTED if strict else StrictHandling.LOG_UNEXPECTED
+    try:
+        return StrictHandling(strict)
+    except ValueError:
+        modes = ", ".join(mode.value for mode in StrictHandling)
+        raise CheckpointingException(f"strict={strict!r} is not one of {modes}") from None
+
+
+class Sources(NamedTuple):
+    """The stored chunks that fill a shard, by position, each with the region it provides."""
+
+    regions: tuple[tuple[int, Box], ...]
+    padded: bool  # The shard reaches beyond the stored tensor.
+    fault: CoverFault | None = None
+
+
+_NO_SOURCES = Sources((), padded=False)
+
+
+class Match(NamedTuple):
+    sources: list[Sources | None]  # One for each shard; None where the key is unexpected.
+    unexpected: set[str]
+
+
+class Matcher:
+    """Matches layouts against one checkpoint."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, TensorInfo],
+        chunks: Callable[[str], Sequence[Box]],
+        object_names: Collection[str],
+    ) -> None:
+        self._tensors = tensors
+        self._chunks = chunks
+        self._object_names = object_names
+        parsed = filter(None, map(parse_object_name, object_names))
+        self._object_shapes = {key: shape for key, _, shape in parsed}
+        # Most tensors of a model are cut in one of a few ways, so each way is worked out once.
+        self._grids: dict[tuple[Shape, tuple[Box, ...]], Callable[[Box], Sources]] = {}
+        self._grid_of_key: dict[str, Callable[[Box], Sources]] = {}
+
+    def match(self, layout: Layout, strict: StrictHandling) -> Match:
+        """Raise unless the checkpoint can fill every shard that `strict` does not excuse."""
+        sources: list[Sources | None] = []
+        absent: dict[str, ShardSpec] = {}
+        problems: dict[str, str] = {}
+        for spec in layout:
+            found: Sources | str | None
+            if spec.dtype == OBJECT:
+                found = _NO_SOURCES if spec.object_name in self._object_names else None
+            else:
+                found = self._match_tensor(spec)
+            if isinstance(found, str):
+                problems.setdefault(spec.key, found)
+                continue
+            if found is None:
+                absent.setdefault(spec.key, spec)
+            sources.append(found)
+        if strict in RAISING:
+            explained = {key: self._explain_absence(absent[key]) for key in islice(absent, 10)}
+            problems |= dict.fromkeys(absent, "is not in the checkpoint") | explained
+        if problems:
+            lines = [f"{key!r} {problem}" for key, problem in problems.items()]
+            way_out = '\nstrict="log_unexpected" skips absent keys.' * bool(absent)
+            raise CheckpointLayoutError(
+                "The request does not match the checkpoint:\n  "
+                + abridge(lines, separator="\n  ")
+                + (way_out if strict in RAISING else "")
+            )
+        return Match(sources, set(absent))
+
+    def missing_keys(self, layouts: Iterable[Layout], strict: StrictHandling) -> set[str]:
+        """The stored keys that no rank asks for, if `strict` minds them."""
+        if strict not in MINDING_MISSING:
+            return set()
+        requested = {spec.key for layout in layouts for spec in layout}
+        missing = {*self._tensors, *self._object_shapes} - requested
+        if missing and strict is StrictHandling.RAISE_ALL:
+            raise CheckpointLayoutError(
+                f"Missing keys, which the checkpoint holds but no rank requests: "
+                f'{abridge(sorted(missing))}. strict="raise_unexpected" allows them.'
+            )
+        return missing
+
+    def _match_tensor(self, spec: ShardSpec) -> Sources | str | None:
+        stored = self._tensors.get(spec.key)
+        if stored is None:
+            return None
+        if stored.shape != spec.shape:
+            mismatch = f"has global shape {stored.shape}, but {spec.shape} is requested"
+            if len(stored.shape) != len(spec.shape):
+                return mismatch
+            if not spec.allow_shape_mismatch:
+                return f"{mismatch}; set allow_shape_mismatch=True if the difference is padding"
+        if spec.box is None:
+            return _NO_SOURCES
+        grid = self._grid_of_key.get(spec.key)
+        if grid is None:
+            cuts = (stored.shape, tuple(self._chunks(spec.key)))
+            if cuts not in self._grids:
+                self._grids[cuts] = _source_finder(*cuts)
+            grid = self._grid_of_key[spec.key] = self._grids[cuts]
+        sources = grid(spec.box)
+        if sources.fault is None:
+            return sources
+        fault = "overlapping chunks" if sources.fault.holders else "no stored chunk"
+        return f"has {fault} for region {sources.fault.region}"
+
+    def _explain_absence(self, spec: ShardSpec) -> str:
+        stored_shape = self._object_shapes.get(spec.key)
+        if spec.dtype == OBJECT and stored_shape == spec.shape:
+            return f"lacks the object {spec.object_name!r}"
+        if spec.dtype == OBJECT and stored_shape is not None:
+            return (
+                f"was saved as objects of global shape {stored_shape}, but {spec.shape} is "
+                "requested, and objects cannot be resharded. Leave the key out to skip it, or "
+                "request the entries of load_sharded_metadata() to read them all"
+            )
+        if stored_shape is not None or spec.key in self._tensors:
+            return f"is stored as {'a tensor' if stored_shape is None else 'a ShardedObject'}"
+        nearest = difflib.get_close_matches(spec.key, [*self._tensors, *self._object_shapes])
+        hint = f" (nearest: {', '.join(map(repr, nearest))})" if nearest else ""
+        return f"is not in the checkpoint{hint}"
+
+
+def _source_finder(shape: Shape, chunks: Sequence[Box]) -> Callable[[Box], Sources]:
+    index = BoxIndex(chunks)
+
+    @cache
+    def find(box: Box) -> Sources:
+        stored = box.intersect(Box.whole(shape))
+        if stored is None:
+            return Sources((), padded=True)
+        regions = tuple(index.meeting(stored))
+        fault = find_cover_fault(stored, [region for _, region in regions])
+        return Sources(regions, stored != box, fault)
+
+    return find

@@ -1,0 +1,1 @@
+"""What a strategy implements, what it is handed, and how it is found."""

@@ -1,0 +1,95 @@
+"""Brings the bytes of stored chunks into destination tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ..errors import CheckpointCorruptError, CheckpointingException
+from ..geometry import Box, cut, flat_span, outermost_axis, row_major_strides
+from ..memory import ShardMemory, copy_values
+from ..storage.ranged import Slab
+from ..storage.store import Bytes
+
+# Rows that lie further apart than this are worth a read each.
+_WIDE_GAP_BYTES = 128 << 10
+
+
+@dataclass(slots=True)
+class TensorRead:
+    """A region of a stored chunk that is wanted. Boxes count from the global tensor's origin."""
+
+    key: str
+    chunk_index: int  # The chunk's position in `CheckpointReader.chunks(key)`.
+    chunk: Box
+    region: Box
+    dtype: torch.dtype  # As stored.
+    _destination: ShardMemory
+    _filled: bool = False
+
+    def fill(self, data: Bytes) -> None:
+        """Take the region from the bytes of the whole chunk."""
+        nbytes = self.chunk.volume * self.dtype.itemsize
+        if len(data) != nbytes:
+            raise CheckpointCorruptError(
+                f"Chunk {self.chunk} of {self.key!r} has {len(data)} bytes, not {nbytes}"
+            )
+        memory = memoryview(data)
+        for start, length, target in self.slabs(0, 4 << 20):
+            if isinstance(target, memoryview):
+                target[:] = memory[start : start + length]
+            else:  # The copy is writable and aligned, which torch needs.
+                target(memoryview(bytearray(memory[start : start + length])))
+
+    def fill_values(self, values: torch.Tensor) -> None:
+        """Take the region from a tensor of the region's shape."""
+        if values.shape != self.region.sizes:
+            raise CheckpointCorruptError(
+                f"Region {self.region} of {self.key!r} cannot hold shape {tuple(values.shape)}"
+            )
+        self._filled = True
+        copy_values(self._destination.view(self.region), values)
+
+    def check_filled(self) -> None:
+        if not self._filled:
+            raise CheckpointingException(f"The load strategy did not fill {self.key!r}")
+
+    def slabs(self, chunk_start: int, slab_bytes: int) -> list[Slab]:
+        """The byte ranges that fill the region, if the chunk's bytes begin at `chunk_start`."""
+        self._filled = True
+        if self.region == self.chunk and (memory := self._in_place(self.region)) is not None:
+            return [Slab(chunk_start, len(memory), memory)]
+        return list(self._slabs(self.region, chunk_start, slab_bytes))
+
+    def _in_place(self, region: Box) -> memoryview | None:
+        same_dtype = self._destination.tensor.dtype is self.dtype
+        return self._destination.memory(region) if same_dtype else None
+
+    def _slabs(self, region: Box, chunk_start: int, slab_bytes: int) -> Iterator[Slab]:
+        itemsize = self.dtype.itemsize
+        first, count = flat_span(region, self.chunk)
+        start, length = chunk_start + first * itemsize, count * itemsize
+        if count == region.volume and (memory := self._in_place(region)) is not None:
+            yield Slab(start, length, memory)
+            return
+        step = 0
+        if count > 1:
+            axis = outermost_axis(region)
+            row_bytes = row_major_strides(self.chunk.sizes)[axis] * itemsize
+            if region.sizes[axis] * row_bytes - length >= _WIDE_GAP_BYTES:
+                step = 1
+            elif length > slab_bytes:
+                step = max(1, slab_bytes // row_bytes)
+        if not step:
+            yield Slab(start, length, partial(self._copy_out, region))
+            return
+        for part in cut(region, axis, step):
+            yield from self._slabs(part, chunk_start, slab_bytes)
+
+    def _copy_out(self, region: Box, data: memoryview) -> None:
+        flat = torch.frombuffer(data, dtype=self.dtype)
+        values = flat.as_strided(region.sizes, row_major_strides(self.chunk.sizes))
+        copy_values(self._destination.view(region), values)

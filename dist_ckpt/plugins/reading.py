@@ -1,0 +1,97 @@
+"""The load side of a strategy."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..errors import CheckpointCorruptError, CheckpointingException
+from ..geometry import Box
+from ..planning.layout import TensorInfo
+from ..storage.record import METADATA
+from ..storage.store import Bytes, Store
+
+if TYPE_CHECKING:
+    from ..serialization.decoding import Decoder
+    from .delivery import TensorRead
+
+
+@dataclass(slots=True)
+class ObjectRead:
+    """A stored object that is wanted. `key` is the key of its chunk."""
+
+    key: str
+    origin: str = ""
+    _data: Bytes | None = None
+
+    def fill(self, data: Bytes, origin: str = "") -> None:
+        """Hand over the chunk's bytes, in memory that is not reused. Errors will name `origin`."""
+        self._data, self.origin = data, origin
+
+    def take(self) -> Bytes:
+        data, self._data = self._data, None
+        if data is None:
+            raise CheckpointingException(f"The load strategy did not fill {self.key!r}")
+        return data
+
+
+@dataclass(frozen=True)
+class ReadJob:
+    """All that one rank wants from a checkpoint."""
+
+    tensors: Sequence[TensorRead]
+    objects: Sequence[ObjectRead]
+    verify: bool
+    memory_budget: int
+
+
+class CheckpointReader(ABC):
+    """An opened checkpoint."""
+
+    def __init__(self, tensors: Mapping[str, TensorInfo], object_keys: Collection[str]) -> None:
+        self.tensors = tensors
+        self.object_keys = object_keys
+
+    @abstractmethod
+    def chunks(self, key: str) -> Sequence[Box]:
+        """The stored boxes of a tensor."""
+
+    @abstractmethod
+    def read(self, job: ReadJob) -> None:
+        """Fill every read of the job, or raise."""
+
+
+class ForeignReader(CheckpointReader):
+    """An opened checkpoint that another library wrote."""
+
+    @abstractmethod
+    def read_common(self, decoder: Decoder) -> dict[Any, Any]:
+        """The state that is not sharded."""
+
+    def data_files(self) -> Collection[str]:
+        """Top-level files that are of no use once a save has replaced this checkpoint."""
+        return ()
+
+
+class LoadShardedStrategy(ABC):
+    """Opens the checkpoints of one backend."""
+
+    def __init__(self, backend: str, version: int) -> None:
+        self.backend = backend
+        self.version = version
+
+    @abstractmethod
+    def open(self, store: Store, index: bytes) -> CheckpointReader:
+        """Open the folder that the save strategy wrote, given its verified index."""
+
+    def detect(self, store: Store) -> bool:
+        """Whether a location that names no backend holds another library's files in this format."""
+        return False
+
+    def open_foreign(self, store: Store) -> ForeignReader:
+        """Open a location that has no commit record of ours."""
+        raise CheckpointCorruptError(
+            f"{store.path(METADATA)} is missing or damaged: it holds no commit record"
+        )

@@ -1,0 +1,86 @@
+"""The save side of a strategy. It needs no torch: data arrives as bytes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..geometry import Box
+from ..planning.layout import TensorInfo
+from ..storage.store import Bytes, Store
+
+DEFAULT_COPY_AHEAD = 10_000_000
+
+# Buffers that stay valid, or a function that stages pieces of a given size through one buffer.
+Content = Sequence[Bytes] | Callable[[int], Iterable[Bytes]]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Bytes to be stored."""
+
+    key: str
+    nbytes: int
+    _content: Content
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether each of the `pieces` is valid only until the next one is taken."""
+        return callable(self._content)
+
+    def pieces(self, copy_ahead: int = DEFAULT_COPY_AHEAD) -> Iterable[Bytes]:
+        """The bytes in order. At most `copy_ahead` of them are copied at a time, if any."""
+        return self._content(copy_ahead) if callable(self._content) else self._content
+
+
+@dataclass(slots=True)
+class TensorChunk(Chunk):
+    """A box of the global tensor `key`, row-major and little-endian."""
+
+    info: TensorInfo
+    box: Box
+
+
+@dataclass(frozen=True)
+class WriteJob:
+    """One rank's share of a save. No other rank has any of these bytes in its share."""
+
+    store: Store  # A new folder, which all ranks share.
+    rank: int
+    tensors: Sequence[TensorChunk]
+    objects: Sequence[Chunk]  # Each one's key is the `unique_key` of a ShardedObject.
+
+
+@dataclass(frozen=True)
+class SaveSummary:
+    """What the first rank knows once all ranks have written."""
+
+    store: Store  # The same folder.
+    folder: str  # Its name within the checkpoint.
+    tensors: Mapping[str, TensorInfo]  # Empty tensors too, which have no chunks.
+    receipts: Sequence[Any]  # What `write` returned, by rank.
+
+
+class SaveShardedStrategy(ABC):
+    """Says where bytes go. Validation, deduplication and the commit are done for it."""
+
+    # Whether copies of a shard share the writing. Otherwise the main replica writes all of it.
+    spread_replicas = True
+
+    def __init__(self, backend: str, version: int) -> None:
+        self.backend = backend
+        self.version = version
+
+    @abstractmethod
+    def write(self, job: WriteJob) -> Any:
+        """On every rank: store the chunks durably, and return a small picklable receipt."""
+
+    @abstractmethod
+    def build_index(self, summary: SaveSummary) -> bytes:
+        """On the first rank: the bytes that the load strategy's `open` will be given."""
+
+    def build_dcp_metadata(self, summary: SaveSummary) -> bytes:
+        """On the first rank: the pickle for `.metadata`, if PyTorch DCP can read the format."""
+        return b""

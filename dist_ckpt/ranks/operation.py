@@ -1,0 +1,304 @@
+"""A collective call as a series of rounds, each of which ends alike on all ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+
+from ..errors import (
+    CheckpointingException,
+    CheckpointTimeoutError,
+    describe,
+    name_ranks,
+    public_type,
+)
+from .channel import Channel, channel_for
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Report = TypeVar("Report")
+Reply = TypeVar("Reply")
+
+DEFAULT_TIMEOUT = 1800.0
+_FAREWELL_SECONDS = 10.0
+_MESSAGE_LIMIT = 20_000
+
+
+@dataclass
+class _PerRank:
+    """A decision that differs from rank to rank."""
+
+    replies: Sequence[Any]
+
+
+class _Failure(NamedTuple):
+    kind: type[CheckpointingException]
+    message: str
+    absent: tuple[int, ...] | None = None  # Not None if the round was cut short.
+    label: str = ""
+
+
+def parse_timeout(timeout: float | timedelta | None) -> float:
+    if timeout is None:
+        return DEFAULT_TIMEOUT
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds <= 0:
+        raise CheckpointingException(
+            f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}"
+        )
+    return seconds
+
+
+class Operation:
+    """One collective call. `label` tells it from the calls before and after it."""
+
+    def __init__(
+        self, group: ProcessGroup | None, label: str, timeout: float | timedelta | None
+    ) -> None:
+        self._channel = channel_for(group)
+        self.rank = self._channel.rank if self._channel else 0
+        self.size = self._channel.size if self._channel else 1
+        self._label = label
+        self._round = 0
+        self._failure: _Failure | None = None
+        self._posted: dict[str, int] = {}
+        self._take_next_number()
+        self._bad_timeout: CheckpointingException | None = None
+        try:
+            self.timeout = parse_timeout(timeout)
+        except CheckpointingException as error:
+            # The other ranks must hear of it, so the first round raises it.
+            self.timeout, self._bad_timeout = DEFAULT_TIMEOUT, error
+
+    def run(self, phase: str, work: Callable[[], object]) -> None:
+        """Do `work` on every rank. If it fails on any, raise the same error on all."""
+
+        def report() -> None:
+            work()
+
+        self.exchange(phase, report, lambda _: None)
+
+    def scatter(
+        self,
+        phase: str,
+        report: Callable[[], Report],
+        decide: Callable[[list[Report]], Sequence[Reply]],
+    ) -> Reply:
+        """As `exchange`, but `decide` makes one reply for each rank."""
+        return cast(Reply, self.exchange(phase, report, lambda reports: _PerRank(decide(reports))))
+
+    def exchange(
+        self, phase: str, report: Callable[[], Report], decide: Callable[[list[Report]], Reply]
+    ) -> Reply:
+        """Gather every rank's report on rank 0, and return what `decide` makes of them there."""
+        cause: Exception | None = None
+        outcome: Report | _Failure
+        try:
+            if self._bad_timeout:
+                raise self._bad_timeout
+            outcome = report()
+        except Exception as error:
+            cause, outcome = error, _failure_of(error)
+
+        def conclude(outcomes: list[tuple[str, Any]]) -> Reply | _Failure:
+            nonlocal cause
+            try:
+                return _first_failure(outcomes) or decide([value for _, value in outcomes])
+            except Exception as error:
+                cause = error
+                return _failure_of(error)
+
+        if self._channel is None:
+            decision = conclude([(phase, outcome)])
+        else:
+            decision = self._play_round(self._channel, phase, outcome, conclude)
+            while self._skipped_that_call(decision):
+                self._take_next_number()
+                decision = self._play_round(self._channel, phase, outcome, conclude)
+        self._round += 1
+        if isinstance(decision, _Failure):
+            self._failure = decision
+            if self._channel is None and type(cause) is decision.kind:
+                raise cause
+            raise decision.kind(decision.message) from cause
+        return cast(Reply, decision.replies[0] if isinstance(decision, _PerRank) else decision)
+
+    def __enter__(self) -> Operation:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close(error)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the call. An `error` that the other ranks have not heard of is passed to them."""
+        channel, self._channel = self._channel, None
+        if channel is None:
+            return
+        if error is not None and self._failure is None:
+            self._abandon(channel, error)
+            return
+        if not channel.join():
+            return
+        cut_short = self._failure.absent if self._failure else None
+        left = f"{self._number}/left"
+        if self.rank != 0:
+            channel.add(left, 1)
+            return
+        # Rank 0 usually hosts the store, so it must not exit before the others have their answer.
+        expected = self.size - 1 - len(set(cut_short or ()) - {0})
+        patience = _FAREWELL_SECONDS if cut_short is None else 1.0
+        all_left = any(channel.add(left, 0) >= expected for _ in channel.polls(patience))
+        if all_left and cut_short is None:  # Otherwise a latecomer still needs the verdict.
+            for key, extra_parts in self._posted.items():
+                channel.delete(key, extra_parts)
+            for finished in range(self._round):
+                channel.delete(f"{self._number}/{finished}/verdict")
+            channel.delete(left)
+
+    def _abandon(self, channel: Channel, error: BaseException) -> None:
+        message = f"Rank {self.rank} gave up: {describe(error)}"[:_MESSAGE_LIMIT]
+        failure = _Failure(CheckpointingException, message, (self.rank,), self._label)
+        try:
+            # The current round may be settled already, in which case the next one is waiting.
+            for unfinished in (self._round, self._round + 1):
+                channel.settle(f"{self._number}/{unfinished}/verdict", failure)
+        except CheckpointingException:
+            return  # The store is gone, which the others notice too; `error` is on its way up.
+
+    def _take_next_number(self) -> None:
+        self._number = 0
+        if self._channel is not None:
+            self._number = self._channel.calls = self._channel.calls + 1
+
+    def _skipped_that_call(self, decision: object) -> bool:
+        """Whether the others waited in vain for a different call, which this rank never made."""
+        return (
+            isinstance(decision, _Failure)
+            and self._round == 0
+            and self.rank in (decision.absent or ())
+            and decision.label != self._label
+        )
+
+    def _key(self, name: str | int) -> str:
+        return f"{self._number}/{self._round}/{name}"
+
+    def _play_round(
+        self,
+        channel: Channel,
+        phase: str,
+        outcome: object,
+        conclude: Callable[[list[tuple[str, Any]]], Any],
+    ) -> Any:
+        verdict = self._key("verdict")
+        if self.rank == 0:
+            return self._lead_round(channel, phase, outcome, conclude)
+        if failure := self._wait(channel, phase, channel.join):
+            return failure
+        try:
+            extra_parts = channel.put(self._key(self.rank), (phase, outcome))
+        except CheckpointingException:
+            raise
+        except Exception as error:  # A strategy's receipt that cannot be pickled.
+            extra_parts = channel.put(self._key(self.rank), (phase, _failure_of(error)))
+        standing = self._wait(channel, phase, lambda: channel.has(verdict))
+        standing = standing or channel.get([verdict])[0]
+        failed = isinstance(standing, _Failure)
+        if not (failed and standing.absent):  # A late rank 0 may be about to read the report.
+            channel.delete(self._key(self.rank), extra_parts)
+        if failed:
+            return standing
+        return channel.get([self._key(f"reply{self.rank}" if standing == "each" else "reply")])[0]
+
+    def _lead_round(
+        self,
+        channel: Channel,
+        phase: str,
+        outcome: object,
+        conclude: Callable[[list[tuple[str, Any]]], Any],
+    ) -> Any:
+        verdict = self._key("verdict")
+        reports = [self._key(rank) for rank in range(1, self.size)]
+
+        def gathered() -> bool:
+            if self._round == 0:
+                channel.admit()
+            return channel.has(*reports) or channel.has(verdict)
+
+        self._post(channel, "0", None)
+        self._wait(channel, phase, gathered)
+        if channel.has(verdict):
+            return channel.get([verdict])[0]
+        decision = conclude([(phase, outcome), *channel.get(reports)])
+        if isinstance(decision, _Failure):
+            return channel.settle(verdict, decision)
+        if isinstance(decision, _PerRank):
+            for rank in range(1, self.size):
+                self._post(channel, f"reply{rank}", decision.replies[rank])
+        else:
+            self._post(channel, "reply", decision)
+        standing = channel.settle(verdict, "each" if isinstance(decision, _PerRank) else "all")
+        return standing if isinstance(standing, _Failure) else decision
+
+    def _post(self, channel: Channel, name: str, value: object) -> None:
+        self._posted[self._key(name)] = channel.put(self._key(name), value)
+
+    def _wait(self, channel: Channel, phase: str, ready: Callable[[], bool]) -> Any:
+        """None once `ready`. At the deadline or a rank's death, the verdict that then stands."""
+        next_roll_call = 0.5
+        for waited in channel.polls(self.timeout):
+            if ready():
+                return None
+            if waited >= next_roll_call:
+                next_roll_call = waited + 0.5
+                if dead := channel.dead_neighbours():
+                    message = f"The process of {name_ranks(dead)} died before or while {phase}"
+                    return self._cut_short(channel, CheckpointingException, message, dead)
+        absent = [0]
+        if channel.join():
+            absent = [rank for rank in range(self.size) if not channel.has(self._key(rank))] or [0]
+        message = (
+            f"Timed out after {self.timeout:g} s while {phase}: no answer from "
+            f"{name_ranks(absent)}. Every rank of the group must make this call; "
+            "if a rank is only slow, pass a longer timeout"
+        )
+        return self._cut_short(channel, CheckpointTimeoutError, message, absent)
+
+    def _cut_short(
+        self, channel: Channel, kind: type[CheckpointingException], message: str, absent: list[int]
+    ) -> Any:
+        failure = _Failure(kind, message, tuple(absent), self._label)
+        return channel.settle(self._key("verdict"), failure)
+
+
+def _failure_of(error: Exception) -> _Failure:
+    return _Failure(public_type(error), describe(error)[:_MESSAGE_LIMIT])
+
+
+def _first_failure(outcomes: list[tuple[str, Any]]) -> _Failure | None:
+    phase = outcomes[0][0]
+    for rank, (other_phase, _) in enumerate(outcomes):
+        if other_phase != phase:
+            return _Failure(
+                CheckpointingException,
+                f"Rank 0 is {phase} while rank {rank} is {other_phase}. "
+                "All ranks of the group must make the same calls in the same order",
+            )
+    failures = {r: value for r, (_, value) in enumerate(outcomes) if isinstance(value, _Failure)}
+    if not failures:
+        return None
+    first = next(iter(failures.values()))
+    alike = [rank for rank, failure in failures.items() if failure == first]
+    message = f"Failed on {name_ranks(alike)} while {phase}: {first.message}"
+    if others := failures.keys() - alike:
+        message += f"\nIt also failed, with another message, on {name_ranks(others)}."
+    return _Failure(first.kind, message)

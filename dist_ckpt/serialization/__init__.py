@@ -1,0 +1,1 @@
+"""Python values in the `torch.save` format, read through one allow-list."""

@@ -1,0 +1,170 @@
+"""The one list of globals that a checkpoint's pickles may use. Nothing is ever imported for it."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import datetime
+import decimal
+import enum
+import fractions
+import io
+import pathlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..memory import find_dtype
+
+
+class StorageType(NamedTuple):
+    dtype: torch.dtype
+
+
+class Storage(NamedTuple):
+    data: torch.Tensor  # bytes
+    dtype: torch.dtype
+
+
+STORAGE_TYPES = {
+    "UntypedStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "ByteStorage": torch.uint8,
+    "CharStorage": torch.int8,
+    "ShortStorage": torch.int16,
+    "IntStorage": torch.int32,
+    "LongStorage": torch.int64,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "FloatStorage": torch.float32,
+    "DoubleStorage": torch.float64,
+    "ComplexFloatStorage": torch.complex64,
+    "ComplexDoubleStorage": torch.complex128,
+}
+
+
+def _tensor_v3(
+    storage: Storage,
+    offset: int,
+    size: tuple[int, ...],
+    stride: tuple[int, ...],
+    requires_grad: bool,
+    hooks: object,
+    dtype: torch.dtype,
+    flags: dict[str, bool] | None = None,
+) -> torch.Tensor:
+    if 0 in size:
+        tensor = torch.empty(size, dtype=dtype, device="cpu")
+    else:
+        whole = len(storage.data) - len(storage.data) % dtype.itemsize
+        # Unlike set_, as_strided refuses to reach beyond the storage.
+        tensor = storage.data[:whole].view(dtype).as_strided(size, stride, offset)
+    if flags and flags.get("conj"):
+        tensor = tensor.conj()
+    if flags and flags.get("neg"):
+        tensor = tensor.neg()
+    return tensor.detach().requires_grad_(requires_grad)
+
+
+def _tensor_v2(storage: Storage, *args: Any) -> torch.Tensor:
+    offset, size, stride, requires_grad, hooks, *flags = args
+    return _tensor_v3(storage, offset, size, stride, requires_grad, hooks, storage.dtype, *flags)
+
+
+def _with_attributes(value: Any, attributes: Any) -> Any:
+    if isinstance(value, torch.Tensor) and isinstance(attributes, dict):
+        vars(value).update(attributes)
+    return value
+
+
+def _parameter(data: Any, requires_grad: bool, hooks: object, attributes: Any = None) -> Any:
+    if not isinstance(data, torch.Tensor):
+        return data
+    return _with_attributes(torch.nn.Parameter(data, requires_grad), attributes)
+
+
+def _tensor_of_type(rebuild: Callable[..., Any], kind: Any, args: Any, attributes: Any) -> Any:
+    check_call(rebuild, args)
+    value = rebuild(*args)
+    if type(value) is torch.Tensor and kind is not torch.Tensor and issubclass(kind, torch.Tensor):
+        value = value.as_subclass(kind)
+    return _with_attributes(value, attributes)
+
+
+def _empty_array(kind: Any, shape: object, dtype: object) -> Any:
+    return np.empty(0, np.uint8).view(kind) if issubclass(kind, np.ndarray) else kind()
+
+
+def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
+    return np.frombuffer(data, dtype)[0] if data else dtype.type()
+
+
+def _array_from_buffer(data: bytes, dtype: np.dtype[Any], shape: Any, order: Any) -> Any:
+    return np.frombuffer(data, dtype).reshape(shape, order=order).copy(order)
+
+
+def _latin1(text: str, encoding: str) -> bytes:
+    if encoding != "latin1":
+        raise ValueError(f"bytes are never pickled as {encoding!r}")
+    return text.encode("latin1")
+
+
+def check_call(function: Any, args: Any) -> None:
+    """Some classes may be named, but must not be called as a hostile pickle would call them."""
+    # Given a buffer and the object dtype, ndarray would take any bytes for pointers.
+    if function is np.ndarray or function is torch.Tensor:
+        raise ValueError(f"{function.__name__} may be named, but not called")
+    sized = function is bytes or function is bytearray
+    if any(isinstance(arg, int) if sized else isinstance(arg, range) for arg in args):
+        raise ValueError("the pickle asks for memory that its own bytes do not fill")
+
+
+_CLASSES: tuple[type, ...] = (
+    *(bool, int, float, complex, str, bytes, bytearray),
+    *(list, tuple, dict, set, frozenset, range, slice),
+    *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter),
+    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
+    *(decimal.Decimal, fractions.Fraction, argparse.Namespace, types.SimpleNamespace, io.BytesIO),
+    *(torch.Size, torch.device, torch.Generator, torch.Tensor, np.dtype, np.ndarray),
+)
+_PATHS = (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
+_NUMPY_CORES = ("numpy.core", "numpy._core")
+
+_ALLOWED: dict[str, Any] = {
+    **{f"{kind.__module__}.{kind.__name__}": kind for kind in _CLASSES},
+    **{f"{m}.{kind.__name__}": kind for m in ("pathlib", "pathlib._local") for kind in _PATHS},
+    **{f"numpy.{kind.__name__}": kind for kind in set(np.sctypeDict.values())},
+    **{f"{core}.multiarray._reconstruct": _empty_array for core in _NUMPY_CORES},
+    **{f"{core}.multiarray.scalar": _numpy_scalar for core in _NUMPY_CORES},
+    **{f"{core}.numeric._frombuffer": _array_from_buffer for core in _NUMPY_CORES},
+    **{f"torch.{name}": StorageType(dtype) for name, dtype in STORAGE_TYPES.items()},
+    "_codecs.encode": _latin1,
+    "torch.storage.UntypedStorage": StorageType(torch.uint8),
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._tensor._rebuild_from_type_v2": _tensor_of_type,
+}
+
+
+def resolve(module: str, name: str) -> Any | None:
+    """What a pickle gets for a global; None if it is not allowed."""
+    full_name = f"{module}.{name}"
+    if full_name in _ALLOWED:
+        return _ALLOWED[full_name]
+    if module == "torch" and (dtype := find_dtype(name)):
+        return dtype
+    for entry in torch.serialization.get_safe_globals():
+        value, alias = entry if isinstance(entry, tuple) else (entry, None)
+        if full_name == (alias or f"{value.__module__}.{value.__qualname__}"):
+            return value
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        # Not getattr, which lets lazy modules import things.
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, enum.EnumMeta) and len(found) else None

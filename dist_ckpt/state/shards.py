@@ -1,0 +1,83 @@
+"""Turns leaves into boxes, and leads from each box back to its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..errors import CheckpointLayoutError
+from ..geometry import Box, Shape, flat_range_boxes, within_bounds
+from ..memory import PLAIN_TYPES, ShardMemory, dtype_name, why_not_dense
+from ..planning.layout import OBJECT, ShardSpec
+from .leaves import is_main_replica, locate_object, locate_shard
+from .tree import Kind, kind_of
+
+_within_bounds = lru_cache(maxsize=4096)(within_bounds)
+
+
+class LocalShards:
+    """One rank's layout. A flattened range takes several positions in it, any other leaf one."""
+
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        self.leaves = leaves
+        self.layout: list[ShardSpec] = []
+        self.leaf_at: list[int] = []  # For each position, the index of its leaf.
+        self._flat_starts: dict[int, int] = {}
+        for number, leaf in enumerate(leaves):
+            if kind_of(leaf) is Kind.OBJECT:
+                self._add_object(leaf)
+            else:
+                self._add_tensor(leaf)
+            self.leaf_at += [number] * (len(self.layout) - len(self.leaf_at))
+
+    def leaf(self, position: int) -> Any:
+        return self.leaves[self.leaf_at[position]]
+
+    def memory(self, position: int, data: torch.Tensor, box: Box) -> ShardMemory:
+        """The part of a leaf's `data` that holds the box at `position`."""
+        start = self._flat_starts.get(position)
+        return ShardMemory(
+            data if start is None else data.detach()[start : start + box.volume], box
+        )
+
+    def _add_object(self, leaf: Any) -> None:
+        shape, cell = locate_object(leaf)
+        _check_bounds(leaf.key, cell, shape)
+        self.layout.append(
+            ShardSpec(leaf.key, OBJECT, 0, shape, cell, is_main_replica(leaf.replica_id))
+        )
+
+    def _add_tensor(self, leaf: Any) -> None:
+        shape, cell, flat = locate_shard(leaf)
+        data = leaf.data
+        ordinary = (
+            type(data) in PLAIN_TYPES and data.layout is torch.strided and not data.is_quantized
+        )
+        if not ordinary and data is not None and (reason := why_not_dense(data)):
+            raise CheckpointLayoutError(f"The data of {leaf.key!r} cannot be used: {reason}")
+        boxes: Sequence[Box | None] = (None,)
+        if 0 not in cell.sizes and (flat is None or flat):
+            _check_bounds(leaf.key, cell, shape)
+            boxes = (cell,) if flat is None else flat_range_boxes(cell, flat.start, flat.stop)
+        dtype, is_main = leaf.dtype, is_main_replica(leaf.replica_id)
+        flexible = bool(leaf.allow_shape_mismatch)
+        start = 0
+        for box in boxes:
+            if flat and box:
+                self._flat_starts[len(self.layout)] = start
+                start += box.volume
+            self.layout.append(
+                ShardSpec(
+                    leaf.key, dtype_name(dtype), dtype.itemsize, shape, box, is_main, flexible
+                )
+            )
+
+
+def _check_bounds(key: str, cell: Box, shape: Shape) -> None:
+    if not _within_bounds(cell, shape):
+        raise CheckpointLayoutError(
+            f"{key!r}: region {cell} leaves the bounds of global shape {shape}"
+        )

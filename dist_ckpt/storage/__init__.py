@@ -1,0 +1,1 @@
+"""Stores, which move byte ranges, and the commit rule that is built on them."""

@@ -1,0 +1,219 @@
+"""The commit rule: write under a unique name, publish atomically, then delete what was replaced.
+
+Only the first rank runs this. `docs/format.md` gives the order of steps and why it is safe.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from ..errors import (
+    CheckpointCorruptError,
+    CheckpointExistsError,
+    CheckpointingException,
+    CheckpointStorageError,
+)
+from .record import (
+    CLAIM,
+    COMMON,
+    DRAFT,
+    INDEX,
+    MARKER,
+    METADATA,
+    UNDO,
+    Format,
+    Record,
+    current_record,
+    encode_marker,
+    encode_record,
+    new_folder_name,
+    read_marker,
+    save_folders,
+)
+from .store import Bytes, Checksum, Store, read_pieces
+
+_Content = Callable[[], Iterable[Bytes]]
+
+# This process's unfinished saves, which its other saves must not clear away as leftovers.
+_unfinished: set[str] = set()
+_unfinished_lock = threading.Lock()
+
+
+def write_common(store: Store, archive: Sequence[Bytes]) -> Checksum:
+    """Write the common state into a save's folder: its own copy, and the one for Megatron."""
+    for name in (COMMON, DRAFT + COMMON):
+        with store.create(name) as file:
+            file.write(archive)
+    return Checksum.of(archive)
+
+
+class Transaction:
+    """One save at one location, from its claim to its commit."""
+
+    def __init__(self, store: Store, *, overwrite: bool) -> None:
+        self.folder = new_folder_name()
+        self.warnings: list[str] = []
+        self._store = store
+        self._overwrite = overwrite
+        self._may_be_current = False
+
+    def begin(self) -> None:
+        self._check_destination()
+        with _unfinished_lock:
+            _unfinished.add(self.folder)
+        # Leftovers may be what fills the disk, so they go first, if we can tell them for sure.
+        if self._readable_record() or not self._holds(METADATA, COMMON, MARKER):
+            self._sweep()
+        self._store.write_bytes(self._own(CLAIM), b"")
+
+    def commit(
+        self,
+        saved: Format,
+        index: bytes,
+        common: Checksum,
+        dcp_metadata: bytes,
+        replaces: Sequence[str],
+    ) -> None:
+        """Publish the save, all of whose data is durable. If this raises, what was there stays."""
+        store = self._store
+        previous = self._readable_record()
+        checksums = (Checksum.of([index]), common, Checksum.of([dcp_metadata]))
+        record = Record(saved, self.folder, *checksums, tuple(replaces))
+        self._check_destination()
+        store.write_bytes(self._own(INDEX), index)
+        store.write_bytes(self._own(DRAFT + MARKER), encode_marker(saved))
+        store.write_bytes(self._own(DRAFT + METADATA), dcp_metadata + encode_record(record))
+        before = self._remember_top_files(previous)
+        # Only now that the draft exists: see _sweep.
+        if store.size(self._own(CLAIM)) is None:
+            raise self._displaced()
+        self._may_be_current = True
+        try:
+            # Megatron reads two files in turn. Without the marker it sees none, rather than a mix.
+            store.delete(MARKER)
+            for name in (METADATA, COMMON, MARKER):
+                store.promote(self._own(DRAFT + name), name)
+        except CheckpointingException as error:
+            self._roll_back(before, error)
+            raise
+        self._check_still_current()
+        self._sweep(record.replaces + (previous.replaces if previous else ()))
+
+    def discard(self) -> None:
+        """Delete what a failed save wrote, unless the location may point to it."""
+        if not self._may_be_current and self.folder in _unfinished:
+            self._store.delete(self._own(DRAFT + METADATA))
+            self._store.delete(self.folder)
+
+    def end(self) -> None:
+        with _unfinished_lock:
+            _unfinished.discard(self.folder)
+
+    def _own(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+    def _holds(self, *names: str) -> bool:
+        return any(self._store.size(name) is not None for name in names)
+
+    def _readable_record(self) -> Record | None:
+        try:
+            return current_record(self._store)
+        except CheckpointStorageError:
+            raise
+        except CheckpointingException:
+            return None  # Damaged or too new, which is no reason to refuse to replace it.
+
+    def _check_destination(self) -> None:
+        if not self._overwrite and (self._holds(METADATA, MARKER) or self._readable_record()):
+            raise CheckpointExistsError(
+                f"{self._store.path()} already holds a checkpoint; overwrite=True replaces it"
+            )
+        if not self._holds(METADATA) and not save_folders(self._store):
+            try:
+                read_marker(self._store)
+            except CheckpointCorruptError:
+                raise CheckpointExistsError(
+                    f"{self._store.path(MARKER)} belongs to no checkpoint, and saving would "
+                    "replace it; move it, or save to another directory"
+                ) from None
+
+    def _remember_top_files(self, previous: Record | None) -> dict[str, _Content | None]:
+        before: dict[str, _Content | None] = dict.fromkeys((COMMON, METADATA, MARKER))
+        for name in before:
+            if name == COMMON and previous and self._holds(f"{previous.folder}/{COMMON}"):
+                before[name] = partial(read_pieces, self._store, f"{previous.folder}/{COMMON}")
+            elif self._holds(name):
+                before[name] = partial(iter, [self._store.read_bytes(name)])
+        return before
+
+    def _roll_back(self, before: dict[str, _Content | None], cause: Exception) -> None:
+        if not self._holds(self._own(CLAIM)):
+            raise self._displaced() from cause  # The other job may have deleted what was there.
+        try:
+            self._store.delete(MARKER)
+            for name, content in before.items():
+                if content is None:
+                    self._store.delete(name)
+                elif not self._holds(name) or Checksum.of(content()) != Checksum.of(
+                    read_pieces(self._store, name)
+                ):
+                    self._put(name, content())
+        except CheckpointingException as error:
+            raise CheckpointStorageError(
+                f"{cause}. Undoing the commit failed too ({error}), so {self._store.path()} "
+                "holds either the previous state or the new one, whole"
+            ) from cause
+        self._may_be_current = False
+
+    def _put(self, name: str, pieces: Iterable[Bytes]) -> None:
+        self._store.delete(self._own(UNDO + name))
+        with self._store.create(self._own(UNDO + name)) as file:
+            for piece in pieces:
+                file.write([piece])
+        self._store.promote(self._own(UNDO + name), name)
+
+    def _check_still_current(self) -> None:
+        """If another job committed meanwhile, our files may have landed on top of its files."""
+        mended = self.folder
+        while (current := self._readable_record()) and current.folder != mended:
+            self._put(COMMON, read_pieces(self._store, f"{current.folder}/{COMMON}"))
+            self._put(MARKER, [encode_marker(current.format)])
+            mended = current.folder
+        if mended != self.folder:
+            raise self._displaced()
+
+    def _displaced(self) -> CheckpointStorageError:
+        return CheckpointStorageError(
+            f"Another job is saving to {self._store.path()}, or something else deleted "
+            f"{self.folder} there, so this save does not count; give each job its own directory"
+        )
+
+    def _sweep(self, obsolete: Sequence[str] = ()) -> None:
+        """Delete every save but the current one and our unfinished ones.
+
+        One of them may be another job's, about to commit. A commit writes its draft, checks its
+        claim, then renames the draft. So once the claim and then the draft are gone, that save is
+        either current already or never will be.
+        """
+        store = self._store
+        try:
+            folders = save_folders(store)
+            with _unfinished_lock:
+                others = [folder for folder in folders if folder not in _unfinished]
+            first_look = current_record(store) if others else None
+            keep = {first_look.folder} if first_look else set()
+            for folder in others:
+                store.delete(f"{folder}/{CLAIM}")
+                if folder not in keep:
+                    store.delete(f"{folder}/{DRAFT}{METADATA}")
+            if others and (second_look := current_record(store)):
+                keep.add(second_look.folder)
+            for name in (*others, *obsolete):
+                if name not in keep:
+                    store.delete(name)
+            if self._may_be_current:
+                store.delete(self._own(CLAIM))
+        except CheckpointingException as error:
+            self.warnings.append(f"Files of an earlier save were left behind: {error}")

@@ -1,0 +1,182 @@
+"""The store for local disks and mounted file systems."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
+from .store import Bytes, FileWriter, MissingFileError, Store, checked_name, read_pieces
+
+_MAX_BUFFERS = 1024  # IOV_MAX
+_WRITE_BACK_BYTES = 8 << 20
+_UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+# What bucket mounts answer to a rename.
+_NO_RENAME = _UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV}
+
+
+class LocalStore(Store):
+    def __init__(self, root: str) -> None:
+        self._root = os.path.abspath(os.path.expanduser(root))
+
+    def path(self, name: str = "") -> str:
+        return os.path.join(self._root, checked_name(name)) if name else self._root
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[FileWriter]:
+        path = self.path(name)
+        with _failing_to("write", path):
+            _make_folders(os.path.dirname(path))
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            try:
+                yield _LocalWriter(descriptor)
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+            _sync_folder(os.path.dirname(path))
+
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        path = self.path(name)
+        with _failing_to("read", path):
+            try:
+                # Without O_NONBLOCK, a named pipe in a file's place would block for ever.
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            except (FileNotFoundError, NotADirectoryError):
+                raise MissingFileError(f"{path} is missing") from None
+            try:
+                if not _transfer(
+                    buffers, lambda part, done: os.preadv(descriptor, part, offset + done)
+                ):
+                    raise CheckpointCorruptError(f"{path} is truncated")
+            finally:
+                os.close(descriptor)
+
+    def size(self, name: str) -> int | None:
+        path = self.path(name)
+        with _failing_to("examine", path):
+            try:
+                status = os.stat(path)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def list(self, folder: str = "") -> list[str]:
+        with _failing_to("list", self.path(folder)):
+            try:
+                return sorted(os.listdir(self.path(folder)))
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+
+    def delete(self, name: str) -> None:
+        path = self.path(checked_name(name))
+        with _failing_to("delete", path), suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISDIR(os.lstat(path).st_mode):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
+                _sync_folder(os.path.dirname(path))
+
+    def promote(self, draft: str, name: str) -> None:
+        path = self.path(name)
+        with _failing_to("replace", path):
+            try:
+                os.replace(self.path(draft), path)
+            except OSError as error:
+                if error.errno not in _NO_RENAME:
+                    raise
+                self._copy_over(draft, name)
+            else:
+                _sync_folder(os.path.dirname(path))
+
+    def _copy_over(self, draft: str, name: str) -> None:
+        # Not atomic, so the draft stays until the copy is durable: a reader falls back on it.
+        self.existing_size(draft)
+        self.delete(name)
+        with self.create(name) as file:
+            for piece in read_pieces(self, draft):
+                file.write([piece])
+        self.delete(draft)
+
+
+class _LocalWriter:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._written = 0
+        self._sent_to_disk = 0
+
+    def write(self, buffers: Sequence[Bytes]) -> None:
+        if not _transfer(buffers, lambda part, _: os.writev(self._descriptor, part)):
+            raise OSError(errno.EIO, "the file system accepts no more bytes")
+        self._written += sum(map(len, buffers))
+        if self._written - self._sent_to_disk >= _WRITE_BACK_BYTES:
+            _start_write_back(self._descriptor, self._sent_to_disk, self._written)
+            self._sent_to_disk = self._written
+
+
+def _transfer(buffers: Sequence[Bytes], call: Callable[[Sequence[Bytes], int], int]) -> bool:
+    """Repeat a vectored read or write, which may stop short, until all is moved or nothing is."""
+    done = 0
+    for first in range(0, len(buffers), _MAX_BUFFERS):
+        part = buffers[first : first + _MAX_BUFFERS]
+        left = sum(map(len, part))
+        while left:
+            moved = call(part, done)
+            if moved == 0:
+                return False
+            done, left = done + moved, left - moved
+            if left:
+                whole = 0
+                while moved >= len(part[whole]):
+                    moved -= len(part[whole])
+                    whole += 1
+                part = [memoryview(part[whole])[moved:], *part[whole + 1 :]]
+    return True
+
+
+_sync_file_range = (
+    getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+)
+
+
+def _start_write_back(descriptor: int, start: int, end: int) -> None:
+    """Let the disk work while we write. Only a hint: fsync reports any failure."""
+    if _sync_file_range is not None:
+        start_writing = 2  # SYNC_FILE_RANGE_WRITE
+        _sync_file_range(
+            descriptor, ctypes.c_int64(start), ctypes.c_int64(end - start), start_writing
+        )
+
+
+def _make_folders(path: str) -> None:
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        _make_folders(parent)
+        os.makedirs(path, exist_ok=True)
+        _sync_folder(parent)
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:  # Some file systems have no folders to sync.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _failing_to(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointingException:
+        raise
+    except OSError as error:
+        raise CheckpointStorageError(f"Cannot {action} {path}: {error}") from error

@@ -1,0 +1,216 @@
+"""Coalesced, parallel, verified reads of byte ranges, straight into their destinations."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ..errors import CheckpointCorruptError, abridge
+from .store import Store
+from .watch import run_parallel
+
+# Bytes go into the given memory, or to a function that copies them out of a scratch buffer.
+Target = memoryview | Callable[[memoryview], None]
+
+_ALIGNMENT = 16  # The largest element size.
+_SMALLEST_REQUEST = 4096
+
+
+class Extent(NamedTuple):
+    """A stored item. `crcs[i]` covers its bytes from the start to the end of block i.
+
+    Such running checksums verify any run of blocks in one pass. Without any, nothing is verified.
+    """
+
+    key: str
+    file: str
+    start: int
+    length: int
+    block_size: int = 1
+    crcs: Sequence[int] = ()
+
+
+class Slab(NamedTuple):
+    """Wanted bytes of an extent. A function's slab is at most `RangeReader.slab_bytes` long."""
+
+    start: int
+    length: int
+    target: Target
+
+
+_Piece = tuple[int, Target | None]  # No target: read only to be verified.
+
+
+@dataclass(slots=True)
+class _Span:
+    """The part of a run that one request reads, after skipping `gap` bytes."""
+
+    key: str
+    gap: int
+    pieces: list[_Piece] = field(default_factory=list)
+    length: int = 0
+    crc: int = 0
+
+
+@dataclass(slots=True)
+class _Run:
+    """Consecutive whole blocks of an extent."""
+
+    extent: Extent
+    start: int
+    end: int
+    pieces: list[_Piece]
+    spans: list[_Span] = field(default_factory=list)
+
+
+class _Request(NamedTuple):
+    file: str
+    offset: int
+    spans: list[_Span]
+
+
+class RangeReader:
+    """Collects what is wanted with `add`, then fetches all of it with `read`."""
+
+    def __init__(self, store: Store, thread_count: int, memory_budget: int, verify: bool) -> None:
+        self._store = store
+        self._verify = verify
+        self._thread_count = max(1, min(thread_count, memory_budget // _SMALLEST_REQUEST))
+        share = max(_SMALLEST_REQUEST, memory_budget // self._thread_count)
+        self._request_bytes = min(store.request_bytes, share)
+        self.slab_bytes = self._request_bytes - _ALIGNMENT
+        self._runs: list[_Run] = []
+        self._scratch = threading.local()
+
+    def add(self, extent: Extent, slabs: Sequence[Slab]) -> None:
+        block = extent.block_size if self._verify and extent.crcs else 1
+        run: _Run | None = None
+        runs = []
+        for start, length, target in sorted(slabs, key=_start) if len(slabs) > 1 else slabs:
+            if start < 0 or start + length > extent.length:
+                raise CheckpointCorruptError(
+                    f"{self._store.path(extent.file)} stores fewer bytes of {extent.key!r} than "
+                    "its shape needs"
+                )
+            first = start - start % block
+            # Bytes that two destinations want are read twice, in separate runs.
+            if run is None or start < run.end or first > run.end + -run.end % block:
+                run = _Run(extent, first, first, [])
+                runs.append(run)
+            if start > run.end:
+                run.pieces.append((start - run.end, None))
+            run.pieces.append((length, target))
+            run.end = start + length
+        for run in runs:
+            if rest := min(-run.end % block, extent.length - run.end):
+                run.pieces.append((rest, None))
+                run.end += rest
+        self._runs += runs
+
+    def read(self) -> None:
+        runs, self._runs = self._runs, []
+        runs.sort(key=lambda run: (run.extent.file, run.extent.start + run.start))
+        run_parallel(self._fetch, list(self._coalesce(runs)), self._thread_count)
+        if self._verify:
+            damaged = dict.fromkeys(
+                f"{run.extent.key!r} in {self._store.path(run.extent.file)}"
+                for run in runs
+                if run.extent.crcs and not _is_intact(run)
+            )
+            if damaged:
+                raise CheckpointCorruptError(
+                    f"Checksum mismatch for {abridge(damaged)}: the stored bytes are not the ones "
+                    "that were saved. Use another checkpoint, or verify=False to read them anyway"
+                )
+
+    def _coalesce(self, runs: Iterable[_Run]) -> Iterator[_Request]:
+        request = _Request("", 0, [])
+        position = room = 0
+        for run in runs:
+            extent = run.extent
+            gap = extent.start + run.start - position
+            position += gap
+            if extent.file != request.file or not 0 <= gap <= self._store.gap_bytes:
+                room = gap = 0
+            room -= gap
+            span = None
+            for left, target in run.pieces:
+                while left:
+                    divisible = target is None or isinstance(target, memoryview)
+                    if room < (1 if divisible else left + _ALIGNMENT):
+                        if request.spans:
+                            yield request
+                        request = _Request(extent.file, position, [])
+                        room, gap, span = self._request_bytes, 0, None
+                    if span is None:
+                        span = _Span(extent.key, gap)
+                        request.spans.append(span)
+                        run.spans.append(span)
+                    length = min(left, room)
+                    if length < left and isinstance(target, memoryview):
+                        span.pieces.append((length, target[:length]))
+                        target = target[length:]
+                    else:
+                        span.pieces.append((length, target))
+                    span.length += length
+                    position += length
+                    left -= length
+                    room -= length if divisible else length + _ALIGNMENT
+        if request.spans:
+            yield request
+
+    def _fetch(self, request: _Request) -> None:
+        if not hasattr(self._scratch, "memory"):
+            pages = mmap.mmap(-1, self._request_bytes, flags=mmap.MAP_PRIVATE)
+            self._scratch.memory = memoryview(pages)
+        scratch, used = self._scratch.memory, 0
+        buffers: list[memoryview] = []
+        deliveries = []
+        for span in request.spans:
+            if span.gap:
+                buffers.append(scratch[used : used + span.gap])
+                used += span.gap
+            for length, target in span.pieces:
+                if isinstance(target, memoryview):
+                    buffers.append(target)
+                    continue
+                if target is not None:
+                    used += -used % _ALIGNMENT
+                    deliveries.append((target, scratch[used : used + length]))
+                buffers.append(scratch[used : used + length])
+                used += length
+        try:
+            self._store.read_into(request.file, request.offset, buffers)
+        except CheckpointCorruptError as error:
+            keys = dict.fromkeys(repr(span.key) for span in request.spans)
+            raise CheckpointCorruptError(f"{error}; it holds {abridge(keys)}") from error
+        if self._verify:
+            _checksum_spans(request.spans, buffers)
+        for deliver, data in deliveries:
+            deliver(data)
+
+
+def _start(slab: Slab) -> int:
+    return slab.start
+
+
+def _checksum_spans(spans: Iterable[_Span], buffers: Sequence[memoryview]) -> None:
+    end = 0
+    for span in spans:
+        first = end + bool(span.gap)
+        end = first + len(span.pieces)
+        for buffer in buffers[first:end]:
+            span.crc = crc32(buffer, span.crc)
+
+
+def _is_intact(run: _Run) -> bool:
+    crcs, block = run.extent.crcs, run.extent.block_size
+    crc = crcs[run.start // block - 1] if run.start else 0
+    for span in run.spans:
+        crc = crc32_combine(crc, span.crc, span.length)
+    return crc == crcs[(run.end - 1) // block]

@@ -1,0 +1,142 @@
+"""The interface through which all bytes reach and leave storage."""
+
+from __future__ import annotations
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from zlib_ng.zlib_ng import crc32
+
+from ..errors import CheckpointCorruptError
+
+Bytes = bytes | memoryview
+
+_PIECE_BYTES = 4 << 20
+
+
+class MissingFileError(CheckpointCorruptError):
+    """A file that was to be read is not there, or not there yet."""
+
+
+class FileWriter(Protocol):
+    def write(self, buffers: Sequence[Bytes]) -> None:
+        """Append the buffers. Their memory may be reused once this returns."""
+
+
+class Store(ABC):
+    """The files below one location. Names are relative and use "/". Safe to share by threads."""
+
+    # A good size for one read, and the widest gap that is cheaper to read than to skip.
+    request_bytes = 2 << 20
+    gap_bytes = 4 << 10
+
+    @abstractmethod
+    def path(self, name: str = "") -> str:
+        """The full path or URL of a file, or of the location itself."""
+
+    @abstractmethod
+    def create(self, name: str) -> AbstractContextManager[FileWriter]:
+        """Write a new file from start to end. It is durable once the block is left."""
+
+    @abstractmethod
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers with consecutive bytes. A missing or short file is an error."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """The file's length, or None if there is no such file."""
+
+    @abstractmethod
+    def list(self, folder: str = "") -> list[str]:
+        """The names directly in a folder; none if it does not exist."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file, or a folder with all it holds, if it exists."""
+
+    @abstractmethod
+    def promote(self, draft: str, name: str) -> None:
+        """Durably put a file in the place of another, atomically where the storage can."""
+
+    def existing_size(self, name: str) -> int:
+        """The length of a file that must exist."""
+        size = self.size(name)
+        if size is None:
+            raise MissingFileError(f"{self.path(name)} is missing")
+        return size
+
+    def write_bytes(self, name: str, data: Bytes) -> None:
+        with self.create(name) as file:
+            file.write([data])
+
+    def read_bytes(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
+        """A range of a file, by default all of it."""
+        size = self.existing_size(name)
+        length = size - offset if length is None else length
+        if not 0 <= offset <= offset + length <= size:
+            raise CheckpointCorruptError(
+                f"{self.path(name)} has {size} bytes, too few for {length} at offset {offset}"
+            )
+        data = bytearray(length)
+        self.read_into(name, offset, [memoryview(data)])
+        return bytes(data)
+
+
+class Checksum(NamedTuple):
+    size: int
+    crc: int
+
+    @classmethod
+    def of(cls, pieces: Iterable[Bytes]) -> Checksum:
+        size = crc = 0
+        for piece in pieces:
+            size, crc = size + len(piece), crc32(piece, crc)
+        return cls(size, crc)
+
+
+def read_pieces(store: Store, name: str, length: int | None = None) -> Iterator[bytes]:
+    """The first `length` bytes of a file, or all of it, in bounded memory."""
+    end = store.existing_size(name) if length is None else length
+    for offset in range(0, end, _PIECE_BYTES):
+        yield store.read_bytes(name, offset, min(_PIECE_BYTES, end - offset))
+
+
+def checked_name(name: object) -> str:
+    """A file name from a checkpoint, refused if it could lead out of the checkpoint."""
+    if not isinstance(name, str) or "\0" in name or {"", ".."} & set(name.split("/")):
+        raise CheckpointCorruptError(f"The file name {name!r} does not lie inside the checkpoint")
+    return name
+
+
+class FileRange(io.RawIOBase):
+    """A range of a stored file, as a file of its own."""
+
+    def __init__(self, store: Store, name: str, start: int, length: int) -> None:
+        self._store, self._name, self._start, self._length = store, name, start, length
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._length)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(0, self._length - self._position)]
+        self._store.read_into(self._name, self._start + self._position, [view])
+        self._position += len(view)
+        return len(view)
+
+
+def open_range(
+    store: Store, name: str, start: int = 0, length: int | None = None
+) -> io.BufferedReader:
+    length = store.existing_size(name) - start if length is None else length
+    return io.BufferedReader(FileRange(store, name, start, length), buffer_size=2048)

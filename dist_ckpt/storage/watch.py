@@ -1,0 +1,175 @@
+"""Deadlines for storage that stalls, and patience with storage that lags."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Generic, TypeVar
+
+from ..errors import CheckpointTimeoutError
+from .store import Bytes, FileWriter, MissingFileError, Store
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_LONGEST_PATIENCE = 10.0
+
+
+class Watch:
+    """Runs storage work so that its caller can give up on it.
+
+    A blocked system call cannot be interrupted, so the work gets a thread of its own. Once the
+    caller has given up, that thread's next use of a store raises: it cannot commit late.
+    """
+
+    def __init__(self, store: Store, timeout: float, *, patient: bool = False) -> None:
+        self.store = WatchedStore(store, self, "")
+        self._timeout = timeout
+        self._patience = min(_LONGEST_PATIENCE, timeout / 2) if patient else 0.0
+        self._patient_until: float | None = None
+        self._last_sign_of_life = time.monotonic()
+        self.abandoned = False
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Raises once `work` has not used the store for a whole timeout."""
+        task = _Task(work)
+        self.note_progress()
+        try:
+            task.start()
+            while not task.finished.wait(min(self._timeout / 8, 1.0)):
+                if time.monotonic() - self._last_sign_of_life > self._timeout:
+                    raise CheckpointTimeoutError(
+                        f"The storage at {self.store.path()} did not answer for "
+                        f"{self._timeout:g} s; if it is only slow, pass a longer timeout"
+                    )
+        except BaseException:
+            self.abandoned = True
+            raise
+        return task.result()
+
+    def note_progress(self) -> None:
+        if self.abandoned:
+            raise CheckpointTimeoutError(f"The work on {self.store.path()} was abandoned")
+        self._last_sign_of_life = time.monotonic()
+
+    def retry_missing(self, attempt: Callable[[], Result], folder: str = "") -> Result:
+        """Retry for a while: NFS can show another host's new file late."""
+        while True:
+            self.note_progress()
+            try:
+                return attempt()
+            except MissingFileError:
+                self._patient_until = self._patient_until or time.monotonic() + self._patience
+                if time.monotonic() >= self._patient_until:
+                    raise
+            time.sleep(0.05)
+            # Listing a folder makes an NFS client drop what it has cached about it.
+            for name in {"", folder}:
+                self.store.list(name)
+
+
+class WatchedStore(Store):
+    """A folder of a store, whose every use is a sign of life to a watch."""
+
+    def __init__(self, store: Store, watch: Watch, folder: str) -> None:
+        self._store, self._watch, self._folder = store, watch, folder
+        self.request_bytes, self.gap_bytes = store.request_bytes, store.gap_bytes
+
+    def within(self, folder: str) -> WatchedStore:
+        return WatchedStore(self._store, self._watch, self._name(folder))
+
+    def path(self, name: str = "") -> str:
+        return self._store.path(self._name(name))
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[FileWriter]:
+        with self._use().create(self._name(name)) as file:
+            yield _WatchedWriter(file, self._watch)
+
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        read = partial(self._store.read_into, self._name(name), offset, buffers)
+        self._watch.retry_missing(read, self._folder)
+
+    def existing_size(self, name: str) -> int:
+        size = partial(self._store.existing_size, self._name(name))
+        return self._watch.retry_missing(size, self._folder)
+
+    def size(self, name: str) -> int | None:
+        return self._use().size(self._name(name))
+
+    def list(self, folder: str = "") -> list[str]:
+        return self._use().list(self._name(folder))
+
+    def delete(self, name: str) -> None:
+        self._use().delete(self._name(name))
+
+    def promote(self, draft: str, name: str) -> None:
+        self._use().promote(self._name(draft), self._name(name))
+
+    def _use(self) -> Store:
+        self._watch.note_progress()
+        return self._store
+
+    def _name(self, name: str) -> str:
+        return f"{self._folder}/{name}" if self._folder and name else self._folder or name
+
+
+class _WatchedWriter:
+    def __init__(self, file: FileWriter, watch: Watch) -> None:
+        self._file, self._watch = file, watch
+
+    def write(self, buffers: Sequence[Bytes]) -> None:
+        self._file.write(buffers)
+        self._watch.note_progress()
+
+
+class _Task(threading.Thread, Generic[Result]):
+    """A daemon thread, unlike an executor's: one that is stuck must not keep the process alive."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        super().__init__(name="dist_ckpt", daemon=True)
+        self.finished = threading.Event()
+        self._work = work
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self._value = self._work()
+        except BaseException as error:
+            self._error = error
+        self.finished.set()
+
+    def result(self) -> Result:
+        self.join()
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+def run_parallel(
+    work: Callable[[Item], Result], items: Sequence[Item], thread_count: int
+) -> list[Result]:
+    """`map` on several threads. After a failure no further item starts, and it is raised."""
+    results: dict[int, Result] = {}
+    pending = iter(range(len(items)))
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            while not errors and (position := next(pending, None)) is not None:
+                results[position] = work(items[position])
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [_Task(drain) for _ in range(min(thread_count, len(items)) - 1)]
+    for helper in helpers:
+        helper.start()
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return [results[position] for position in range(len(items))]

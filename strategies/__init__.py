@@ -1,0 +1,1 @@
+"""The built-in strategies. They register through entry points, as a third party's do."""

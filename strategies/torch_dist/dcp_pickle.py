@@ -1,0 +1,104 @@
+"""Writes the pickle of DCP's `Metadata` that Megatron and `dcp.load` read from `.metadata`."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from dist_ckpt.geometry import Box, Shape
+from dist_ckpt.planning.layout import TensorInfo
+
+from . import opcodes
+from .index import DataFile
+from .opcodes import dict_of, instance, integer, list_of
+
+_DCP = "torch.distributed.checkpoint"
+
+
+class _Memo:
+    """Values that are built once, at the start of the pickle, and referred to after that."""
+
+    def __init__(self) -> None:
+        self.definitions: list[bytes] = []
+        self._references: dict[bytes, bytes] = {}
+
+    def share(self, value: bytes) -> bytes:
+        if value not in self._references:
+            slot = len(self.definitions).to_bytes(4, "little")
+            self.definitions.append(value + pickle.LONG_BINPUT + slot + pickle.POP)
+            self._references[value] = pickle.LONG_BINGET + slot
+        return self._references[value]
+
+    def text(self, text: str) -> bytes:
+        return self.share(opcodes.string(text))
+
+    def template(self, name: str, *attributes: str, module: str = "metadata") -> bytes:
+        """An instance of a DCP class, with `%b` in the place of each attribute's value."""
+        cls = self.share(opcodes.named(f"{_DCP}.{module}", name)).replace(b"%", b"%%")
+        fields = (self.text(attribute).replace(b"%", b"%%") + b"%b" for attribute in attributes)
+        return instance(cls, dict_of(fields))
+
+
+def encode_dcp_metadata(
+    folder: str, tensors: Mapping[str, TensorInfo], files: Sequence[DataFile]
+) -> bytes:
+    memo = _Memo()
+    chunk = memo.template("ChunkStorageMetadata", "offsets", "sizes")
+    tensor = memo.template("TensorStorageMetadata", "properties", "size", "chunks")
+    tensor_index = memo.template("MetadataIndex", "fqn", "offset", "index")
+    object_index = memo.template("MetadataIndex", "fqn", "index")
+    place = memo.template("_StorageInfo", "relative_path", "offset", "length", module="filesystem")
+    stored_bytes = memo.template("BytesStorageMetadata")
+    save = memo.template("StorageMeta", "checkpoint_id", "save_id", "load_id", "modules")
+    root = memo.template(
+        "Metadata", "state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version"
+    )
+
+    @cache
+    def size(shape: Shape) -> bytes:
+        cls = memo.share(opcodes.named("torch", "Size"))
+        return memo.share(opcodes.call(cls, opcodes.integers(shape)))
+
+    @cache
+    def chunk_of(box: Box) -> bytes:
+        return chunk % (size(box.offsets), size(box.sizes))
+
+    @cache
+    def properties(dtype: str) -> bytes:
+        strided = opcodes.call(
+            opcodes.named("torch.serialization", "_get_layout"), opcodes.string("torch.strided")
+        )
+        encoding = opcodes.named(f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING")
+        contiguous = opcodes.call(encoding, integer(0))
+        state = (
+            opcodes.named("torch", dtype),
+            strided,
+            pickle.NEWFALSE,
+            contiguous,
+            pickle.NEWFALSE,
+        )
+        cls = opcodes.named(f"{_DCP}.metadata", "TensorProperties")
+        return memo.share(instance(cls, opcodes.tuple_of(state)))
+
+    names = {key: opcodes.string(key) for key in tensors}
+    chunks: dict[str, list[bytes]] = {key: [] for key in tensors}
+    entries: list[bytes] = []
+    places: list[bytes] = []
+    for file in files:
+        path = memo.text(f"{folder}/{file.name}")
+        for key, box, offset, length, _, _ in file.items:
+            if box is None:
+                entries += (opcodes.string(key), stored_bytes)
+                places.append(object_index % (opcodes.string(key), pickle.NONE))
+            else:
+                number = integer(len(chunks[key]))
+                places.append(tensor_index % (names[key], size(box.offsets), number))
+                chunks[key].append(chunk_of(box))
+            places.append(place % (path, integer(offset), integer(length)))
+    for key, (dtype, shape) in tensors.items():
+        entries += (names[key], tensor % (properties(dtype), size(shape), list_of(chunks[key])))
+
+    about = save % (pickle.NONE, opcodes.string(folder), pickle.NONE, pickle.EMPTY_LIST)
+    body = root % (dict_of(entries), pickle.NONE, dict_of(places), about, opcodes.string("1.0.0"))
+    return b"".join([opcodes.START, *memo.definitions, body, pickle.STOP])

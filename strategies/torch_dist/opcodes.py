@@ -1,0 +1,47 @@
+"""Pieces of pickles, written directly: far faster than `pickle`, and without importing torch."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable
+
+START = pickle.PROTO + b"\x02"
+
+
+def integer(value: int) -> bytes:
+    if value < 1 << 31:
+        return pickle.BININT + value.to_bytes(4, "little")
+    return pickle.LONG1 + b"\x08" + value.to_bytes(8, "little")
+
+
+def string(text: str) -> bytes:
+    data = text.encode("utf-8", "surrogatepass")
+    return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
+
+
+def named(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def tuple_of(items: Iterable[bytes]) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE
+
+
+def integers(values: Iterable[int]) -> bytes:
+    return tuple_of(map(integer, values))
+
+
+def list_of(items: Iterable[bytes]) -> bytes:
+    return pickle.EMPTY_LIST + pickle.MARK + b"".join(items) + pickle.APPENDS
+
+
+def dict_of(keys_and_values: Iterable[bytes]) -> bytes:
+    return pickle.EMPTY_DICT + pickle.MARK + b"".join(keys_and_values) + pickle.SETITEMS
+
+
+def call(function: bytes, *args: bytes) -> bytes:
+    return function + tuple_of(args) + pickle.REDUCE
+
+
+def instance(cls: bytes, state: bytes) -> bytes:
+    return cls + pickle.EMPTY_TUPLE + pickle.NEWOBJ + state + pickle.BUILD

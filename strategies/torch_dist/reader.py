@@ -1,0 +1,68 @@
+"""Reads our own torch_dist saves, from the index alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from dist_ckpt.errors import CheckpointCorruptError, parsing
+from dist_ckpt.geometry import Box
+from dist_ckpt.plugins.reading import CheckpointReader, ReadJob
+from dist_ckpt.storage.ranged import Extent, RangeReader, Slab
+from dist_ckpt.storage.record import INDEX
+from dist_ckpt.storage.store import MissingFileError, Store
+
+from .index import Index
+
+
+class IndexReader(CheckpointReader):
+    def __init__(self, store: Store, index: bytes, thread_count: int) -> None:
+        self._store = store
+        self._index = Index(index)
+        self._thread_count = thread_count
+        self._boxes: dict[str, Sequence[Box]] = {}
+        self._checked_files: set[str] = set()
+        super().__init__(self._index.tensors, self._index.objects)
+
+    def chunks(self, key: str) -> Sequence[Box]:
+        if key not in self._boxes:
+            try:
+                self._boxes[key] = self._index.boxes(key)
+            except ValueError as error:
+                raise CheckpointCorruptError(
+                    f"{self._store.path(INDEX)} is damaged at {key!r}: {error}"
+                ) from error
+        return self._boxes[key]
+
+    def read(self, job: ReadJob) -> None:
+        ranges = RangeReader(self._store, self._thread_count, job.memory_budget, job.verify)
+        by_chunk = defaultdict(list)
+        for read in job.tensors:
+            by_chunk[read.key, read.chunk_index].append(read)
+        with parsing(self._store.path(INDEX)):
+            for (key, number), reads in by_chunk.items():
+                extent, data_start = self._index.tensor_chunk(key, number)
+                self._check_file(extent)
+                slabs = [s for read in reads for s in read.slabs(data_start, ranges.slab_bytes)]
+                ranges.add(extent, slabs)
+            for wanted in job.objects:
+                extent = self._index.object_extent(wanted.key)
+                self._check_file(extent)
+                memory = memoryview(bytearray(extent.length))
+                wanted.fill(memory, self._store.path(extent.file))
+                ranges.add(extent, [Slab(0, extent.length, memory)])
+        ranges.read()
+
+    def _check_file(self, extent: Extent) -> None:
+        if extent.file in self._checked_files:
+            return
+        try:
+            size = self._store.existing_size(extent.file)
+        except MissingFileError as error:
+            raise CheckpointCorruptError(f"{error}; it holds {extent.key!r}") from error
+        if size != (saved := self._index.file_sizes[extent.file]):
+            raise CheckpointCorruptError(
+                f"{self._store.path(extent.file)} has {size} bytes, but {saved} were saved; "
+                f"it holds {extent.key!r}"
+            )
+        self._checked_files.add(extent.file)

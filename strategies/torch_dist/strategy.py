@@ -1,0 +1,128 @@
+"""The two strategy classes, and their tuning."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from dist_ckpt.errors import CheckpointingException
+from dist_ckpt.plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrategy
+from dist_ckpt.plugins.writing import (
+    DEFAULT_COPY_AHEAD,
+    Chunk,
+    SaveShardedStrategy,
+    SaveSummary,
+    WriteJob,
+)
+from dist_ckpt.storage.record import METADATA
+from dist_ckpt.storage.store import Store
+from dist_ckpt.storage.watch import run_parallel
+
+from .dcp_pickle import encode_dcp_metadata
+from .index import DataFile, encode_index
+from .writer import write_data_file
+
+BACKEND, VERSION = "torch_dist", 1
+
+
+class TorchDistSaveShardedStrategy(SaveShardedStrategy):
+    """Writes torch_dist checkpoints. The positional arguments are Megatron's.
+
+    Args:
+        backend: The name that the checkpoint records.
+        version: The version that the checkpoint records.
+        keep_only_main_replica: Has no effect: every byte is stored once in any case.
+        thread_count: Writer threads on each rank. Each writes one file.
+        cached_metadata: Has no effect: plans are always cached, and checked before reuse.
+        separation_hint: Keys that begin with this go to files of their own, named after it.
+        per_thread_copy_ahead: The most bytes of device or non-contiguous data that a thread
+            stages at a time.
+        spread_replicas: Whether copies of a shard share the writing.
+    """
+
+    def __init__(
+        self,
+        backend: str = BACKEND,
+        version: int = VERSION,
+        keep_only_main_replica: bool = True,
+        thread_count: int = 2,
+        cached_metadata: bool = False,
+        separation_hint: str | None = None,
+        *,
+        per_thread_copy_ahead: int = DEFAULT_COPY_AHEAD,
+        spread_replicas: bool = True,
+    ) -> None:
+        if backend == BACKEND and version != VERSION:
+            raise CheckpointingException(f"{BACKEND} has only version {VERSION}, not {version!r}")
+        super().__init__(backend, version)
+        self.thread_count = _positive("thread_count", thread_count)
+        self.per_thread_copy_ahead = _positive("per_thread_copy_ahead", per_thread_copy_ahead)
+        self.separation_hint = separation_hint
+        self.spread_replicas = spread_replicas
+
+    def write(self, job: WriteJob) -> list[DataFile]:
+        chunks: list[Chunk] = [*job.tensors, *job.objects]
+        groups = {"": chunks}
+        if hint := self.separation_hint:
+            groups[""] = [chunk for chunk in chunks if not chunk.key.startswith(hint)]
+            prefix = re.sub(r"[^\w.-]", "_", hint)
+            groups[prefix] = [chunk for chunk in chunks if chunk.key.startswith(hint)]
+        files = [
+            (f"{prefix}__{job.rank}_{number}.distcp", part)
+            for prefix, group in groups.items()
+            for number, part in enumerate(_divide(group, self.thread_count))
+        ]
+        return run_parallel(
+            lambda file: write_data_file(job.store, *file, self.per_thread_copy_ahead),
+            files,
+            self.thread_count,
+        )
+
+    def build_index(self, summary: SaveSummary) -> bytes:
+        return encode_index(summary.tensors, _all_files(summary))
+
+    def build_dcp_metadata(self, summary: SaveSummary) -> bytes:
+        return encode_dcp_metadata(summary.folder, summary.tensors, _all_files(summary))
+
+
+class TorchDistLoadShardedStrategy(LoadShardedStrategy):
+    """Reads our torch_dist checkpoints, Megatron's and DCP's, on `thread_count` threads."""
+
+    def __init__(self, *, thread_count: int = 2) -> None:
+        super().__init__(BACKEND, VERSION)
+        self.thread_count = _positive("thread_count", thread_count)
+
+    # The readers are imported late: they need torch, which a process that only writes does not.
+
+    def open(self, store: Store, index: bytes) -> CheckpointReader:
+        from .reader import IndexReader
+
+        return IndexReader(store, index, self.thread_count)
+
+    def detect(self, store: Store) -> bool:
+        return store.size(METADATA) is not None
+
+    def open_foreign(self, store: Store) -> ForeignReader:
+        from .foreign import DcpReader
+
+        return DcpReader(store, self.thread_count)
+
+
+def _positive(name: str, value: int) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise CheckpointingException(f"{name} must be a positive int, not {value!r}")
+    return value
+
+
+def _all_files(summary: SaveSummary) -> list[DataFile]:
+    return [file for files in summary.receipts for file in files]
+
+
+def _divide(chunks: Sequence[Chunk], count: int) -> list[list[Chunk]]:
+    """Runs of about equal size. Neighbours stay together, since they are loaded together."""
+    parts: list[list[Chunk]] = [[] for _ in range(count)]
+    total, done = sum(chunk.nbytes for chunk in chunks), 0
+    for chunk in chunks:
+        parts[(done + chunk.nbytes // 2) * count // total].append(chunk)
+        done += chunk.nbytes
+    return [part for part in parts if part]

@@ -1,0 +1,96 @@
+"""Writes one data file straight from the tensors' memory, checksumming as it goes."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+
+from zlib_ng.zlib_ng import crc32
+
+from dist_ckpt.plugins.writing import Chunk, TensorChunk
+from dist_ckpt.storage.store import Bytes, FileWriter, Store
+
+from .framing import frame_for
+from .index import DataFile, Item, block_size
+
+# Written while the checksum's pass has it in the CPU's cache.
+_BATCH_BYTES = 1 << 20
+# Copying a staged piece this small is cheaper than a system call of its own.
+_SMALL_PIECE_BYTES = 64 << 10
+
+
+def write_data_file(store: Store, name: str, chunks: Sequence[Chunk], copy_ahead: int) -> DataFile:
+    items = []
+    with store.create(name) as file:
+        stream = _ItemStream(file)
+        for chunk in chunks:
+            offset, first_crc = stream.position, len(stream.crcs)
+            if isinstance(chunk, TensorChunk):
+                frame = frame_for(chunk.info.dtype, chunk.box.sizes, chunk.nbytes)
+                stream.begin_item(frame.length)
+                stream.append(frame.head)
+                _append_chunk(stream, chunk, copy_ahead)
+                stream.append(frame.tail(stream.crc))
+                item = Item(chunk.key, chunk.box, offset, frame.length, len(frame.head), first_crc)
+            else:
+                stream.begin_item(chunk.nbytes)
+                _append_chunk(stream, chunk, copy_ahead)
+                item = Item(chunk.key, None, offset, chunk.nbytes, 0, first_crc)
+            stream.end_item()
+            items.append(item)
+        stream.flush()
+    return DataFile(name, stream.position, items, stream.crcs.tobytes())
+
+
+class _ItemStream:
+    """Batches buffers for vectored writes, and notes the running CRC at each block's end."""
+
+    def __init__(self, file: FileWriter) -> None:
+        self.position = 0
+        self.crc = 0
+        self.crcs = array("I")
+        self._file = file
+        self._batch: list[Bytes] = []
+        self._flushed = 0
+        self._block = self._room = 0
+
+    def begin_item(self, length: int) -> None:
+        self.crc = 0
+        self._block = self._room = block_size(length)
+
+    def end_item(self) -> None:
+        self.crcs.append(self.crc)
+
+    def append(self, data: Bytes) -> None:
+        while len(data) > (step := min(self._room, _BATCH_BYTES)):
+            data = memoryview(data)
+            self._add(data[:step])
+            data = data[step:]
+            if not self._room:
+                self.crcs.append(self.crc)
+                self._room = self._block
+        self._add(data)
+
+    def flush(self) -> None:
+        self._file.write(self._batch)
+        self._batch, self._flushed = [], self.position
+
+    def _add(self, data: Bytes) -> None:
+        self.crc = crc32(data, self.crc)
+        self._batch.append(data)
+        self._room -= len(data)
+        self.position += len(data)
+        if self.position - self._flushed >= _BATCH_BYTES:
+            self.flush()
+
+
+def _append_chunk(stream: _ItemStream, chunk: Chunk, copy_ahead: int) -> None:
+    is_staged = chunk.is_staged
+    for piece in chunk.pieces(copy_ahead):
+        if not is_staged:
+            stream.append(piece)
+        elif chunk.nbytes <= min(_SMALL_PIECE_BYTES, copy_ahead):
+            stream.append(bytes(piece))
+        else:
+            stream.append(piece)
+            stream.flush()

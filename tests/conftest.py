@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.ranks import Ranks
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is a running world of n ranks, shared with other tests."""
+    worlds = {}
+
+    def world(size):
+        if size in worlds and not worlds[size].usable:
+            worlds.pop(size).close()
+        if size not in worlds:
+            worlds[size] = Ranks(size)
+        return worlds[size]
+
+    yield world
+    for running in worlds.values():
+        running.close()
+
+
+@pytest.fixture
+def path(tmp_path):
+    """Where a test's checkpoint goes. It does not exist yet."""
+    return tmp_path / "checkpoint"
