@@ -19,7 +19,7 @@ from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.watch import Watch
-from .arguments import checked_budget, chosen_strategy, issue_warnings
+from .arguments import checked_budget, chosen_strategy, issue_warnings, paused_gc
 from .filling import DEFAULT_MEMORY_BUDGET, Filling, placeholder_warnings
 from .opening import Checkpoint, Located, locate
 
@@ -31,6 +31,7 @@ _log = logging.getLogger("dist_ckpt")
 _Request = tuple[tuple[bool, bool], Layout]
 
 
+@paused_gc()
 def load(
     sharded_state_dict: Mapping[Any, Any],
     checkpoint_dir: Location,

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 
-from ..errors import CheckpointingException, CheckpointWarning
+from ..errors import CheckpointingException
 from ..geometry import Box, split_by_volume
 from ..memory import ShardMemory, allocate, dtype_named
 from ..planning.writers import MAX_CHUNK_BYTES
@@ -45,7 +44,7 @@ def remove_sharded_tensors(
     objects = [ObjectRead(key) for key in reader.object_keys if not key.startswith(key_prefix)]
     if (len(tensors), len(objects)) == (len(reader.tensors), len(reader.object_keys)):
         message = f"No key in {watch.store.path()} begins with {key_prefix!r}; nothing was removed"
-        warnings.warn(message, CheckpointWarning, stacklevel=2)
+        issue_warnings([message])
         return
 
     common = encode(watch.run(partial(checkpoint.read_common, Decoder(verify=True))), "state")

@@ -11,13 +11,14 @@ from ..plugins.writing import SaveShardedStrategy
 from ..ranks.operation import DEFAULT_TIMEOUT, Operation
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions, open_store
-from .arguments import chosen_strategy, issue_warnings
+from .arguments import chosen_strategy, issue_warnings, paused_gc
 from .saving import Save, SaveArguments
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+@paused_gc()
 def save(
     sharded_state_dict: Mapping[Any, Any],
     checkpoint_dir: Location,

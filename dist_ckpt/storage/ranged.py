@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ Target = memoryview | Callable[[memoryview], None]
 
 _ALIGNMENT = 16  # The largest element size.
 _SMALLEST_REQUEST = 4096
+_MANY_BUFFERS = 32
 
 
 class Extent(NamedTuple):
@@ -86,6 +88,7 @@ class RangeReader:
         self.slab_bytes = self._request_bytes - _ALIGNMENT
         self._runs: list[_Run] = []
         self._scratch = threading.local()
+        self._turn = threading.Lock()
 
     def add(self, extent: Extent, slabs: Sequence[Slab]) -> None:
         block = extent.block_size if self._verify and extent.crcs else 1
@@ -189,10 +192,12 @@ class RangeReader:
         except CheckpointCorruptError as error:
             keys = dict.fromkeys(repr(span.key) for span in request.spans)
             raise CheckpointCorruptError(f"{error}; it holds {abridge(keys)}") from error
-        if self._verify:
-            _checksum_spans(request.spans, buffers)
-        for deliver, data in deliveries:
-            deliver(data)
+        # Threads that trade the GIL for every small piece are slower than one, so they take turns.
+        with self._turn if len(buffers) > _MANY_BUFFERS else nullcontext():
+            if self._verify:
+                _checksum_spans(request.spans, buffers)
+            for deliver, data in deliveries:
+                deliver(data)
 
 
 def _start(slab: Slab) -> int:

@@ -1,0 +1,49 @@
+"""Runs the benchmarks on two ranks. docs/performance.md has the method and the figures."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import synchronous
+import torch
+import torch.distributed as dist
+from harness import State, large_shapes, small_shapes
+from torch.distributed.device_mesh import init_device_mesh
+
+RANKS = 2
+STATES = {"large": large_shapes, "small": small_shapes}
+
+
+def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) -> None:
+    torch.set_num_threads(1)
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    dist.init_process_group("gloo", rank=rank, world_size=RANKS)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for name in arguments.states:
+        shapes = STATES[name]()
+        title = f"{len(shapes)} tensors, {sum(a * b * 4 for a, b in shapes.values()) / 1e6:.0f} MB"
+        rows = State(shapes, mesh, axis=0)
+        columns = State(shapes, mesh, axis=1)
+        synchronous.measure(rows, columns, root, arguments.rounds).print(title)
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dir", help="where to write; by default the temporary directory")
+    parser.add_argument("--rounds", type=int, default=5, help="rounds after one of warm-up")
+    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
+    arguments = parser.parse_args()
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
+        torch.multiprocessing.spawn(run_rank, (port, Path(root), arguments), nprocs=RANKS)
+
+
+if __name__ == "__main__":
+    main()
