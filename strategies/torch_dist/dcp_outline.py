@@ -38,6 +38,7 @@ class Outline:
     byte_items: dict[str, Place] = field(default_factory=dict)
     paths: dict[str, tuple[str | int, ...]] = field(default_factory=dict)
     files: set[str] = field(default_factory=set)
+    save_id: object = None
 
 
 def parse_outline(data: bytes) -> Outline:
@@ -51,6 +52,8 @@ def parse_outline(data: bytes) -> Outline:
         places[index.state["fqn"], index.state.get("offset")] = place
 
     outline = Outline(files={place.file for place in places.values()})
+    if about := metadata.get("storage_meta"):
+        outline.save_id = about.state.get("save_id")
     if isinstance(metadata.get("planner_data"), dict):
         outline.paths = {key: tuple(path) for key, path in metadata["planner_data"].items()}
     for key, entry in metadata["state_dict_metadata"].items():

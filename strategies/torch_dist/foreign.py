@@ -100,7 +100,11 @@ class DcpReader(ForeignReader):
         with parsing(self._store.path(COMMON)):
             archive = Archive(open_range(self._store, COMMON), verify=True)
             folder = archive.read(OWNER_MEMBER).decode() if OWNER_MEMBER in archive else None
-        return folder is None or all(name.startswith(f"{folder}/") for name in self._outline.files)
+        if folder is None:
+            return True
+        if not self._outline.files:
+            return self._outline.save_id == folder
+        return all(name.startswith(f"{folder}/") for name in self._outline.files)
 
     def _decode_item(self, key: str, decoder: Decoder) -> Any:
         place = self._outline.byte_items[key]
