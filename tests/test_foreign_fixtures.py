@@ -1,0 +1,190 @@
+"""Checkpoints that several releases of Megatron-Core and DCP wrote load exactly, without them."""
+
+import argparse
+import contextlib
+import enum
+import hashlib
+import io
+import json
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import dist_ckpt
+from dist_ckpt import CheckpointWarning, Placeholder, ShardedObject, ShardedTensor
+from tests.megatron_ranks import blank, exact, raw_bytes
+
+DATA = Path(__file__).parent / "data" / "foreign"
+FLATTENED = [f"mcore_0_{minor}_torch_dist_flat" for minor in (9, 13, 15)]
+WITH_ENUMS = [*FLATTENED, "mcore_0_16_torch_dist_tp2pp2", "mcore_0_21_torch_dist_tp2pp2"]
+MEGATRON = [*WITH_ENUMS, "mcore_0_16_gpt_model"]
+DCP = "dcp_2_13_fsdp2_adam"
+
+
+@pytest.fixture(autouse=True)
+def _without_megatron():
+    yield
+    assert "megatron" not in sys.modules
+
+
+def checkpoint(name):
+    return DATA / name / "checkpoint"
+
+
+def expected(name):
+    return json.loads((DATA / name / "expected.json").read_text(encoding="utf-8"))
+
+
+def expected_tensors(name):
+    return load_file(DATA / name / "expected.safetensors")
+
+
+def placeholders(name):
+    if name in WITH_ENUMS:
+        return pytest.warns(CheckpointWarning, match=r"megatron\.core\.enums\.ModelType")
+    return contextlib.nullcontext()
+
+
+def described(value):
+    """A value in the notation of `expected.json`."""
+
+    def typed(kind, **fields):
+        return {"$type": kind, **fields}
+
+    def digest(data):
+        return hashlib.sha256(data).hexdigest()
+
+    if isinstance(value, Placeholder):
+        return typed("enum", **{"class": value.type_name}, value=value.args[0])
+    if isinstance(value, enum.Enum):
+        name = f"{type(value).__module__}.{type(value).__name__}"
+        return typed("enum", **{"class": name}, value=value.value)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        is_tensor = isinstance(value, torch.Tensor)
+        data = raw_bytes(value) if is_tensor else value.tobytes()
+        return typed(
+            "tensor" if is_tensor else "ndarray",
+            dtype=str(value.dtype).removeprefix("torch."),
+            shape=list(value.shape),
+            **({"sha256": digest(data)} if len(data) > 64 else {"value": value.tolist()}),
+        )
+    if isinstance(value, tuple) and len(value) > 64:
+        return typed("tuple", len=len(value), sha256=digest(json.dumps(list(value)).encode()))
+    if isinstance(value, tuple):
+        return typed("tuple", value=described(list(value)))
+    if isinstance(value, io.BytesIO):
+        return typed("BytesIO", len=len(value.getvalue()), sha256=digest(value.getvalue()))
+    if isinstance(value, bytes):
+        return typed("bytes", len=len(value), value=value.hex())
+    if isinstance(value, argparse.Namespace):
+        return typed("argparse.Namespace", value=described(vars(value)))
+    if isinstance(value, torch.dtype):
+        return typed("torch.dtype", value=str(value).removeprefix("torch."))
+    if isinstance(value, dict):
+        return {key: described(item) for key, item in value.items()}
+    return [described(item) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("name", [*MEGATRON, DCP])
+def test_tensors_come_back_whole_in_their_logical_shapes(name):
+    assert dist_ckpt.check_is_distributed_checkpoint(checkpoint(name))
+    assert exact(dist_ckpt.load_plain_tensors(checkpoint(name))) == exact(expected_tensors(name))
+
+
+@pytest.mark.parametrize("name", MEGATRON)
+def test_common_state_and_content_metadata_come_back(name):
+    with placeholders(name):
+        common = dist_ckpt.load_common_state_dict(checkpoint(name))
+    assert exact(described(common)) == exact(expected(name)["common"])
+    with placeholders(name):
+        content = dist_ckpt.load_content_metadata(checkpoint(name))
+    assert content == expected(name).get("content_metadata")
+
+
+@pytest.mark.parametrize("name", MEGATRON)
+def test_objects_come_back_and_nothing_else_is_stored(name):
+    objects = expected(name)["objects"]
+    request = {
+        unique: ShardedObject(o["key"], "old", tuple(o["global_shape"]), tuple(o["global_offset"]))
+        for unique, o in objects.items()
+    }
+    assert dist_ckpt.load_sharded_metadata(checkpoint(name)).keys() == {
+        *objects,
+        *expected(name)["tensors"],
+    }
+    with placeholders(name):
+        loaded = dist_ckpt.load({"objects": request}, checkpoint(name))["objects"]
+    assert exact(described(loaded)) == exact({unique: o["data"] for unique, o in objects.items()})
+
+
+def test_only_enums_that_are_not_imported_become_placeholders():
+    with pytest.warns(CheckpointWarning, match="AttnBackend") as caught:
+        args = dist_ckpt.load({}, checkpoint("mcore_0_16_torch_dist_tp2pp2"))["args"]
+    assert len(caught) == 1
+    assert isinstance(args.model_type, Placeholder)
+    assert args.exit_signal is signal.SIGTERM
+
+
+def test_dcps_plain_values_come_back_nested():
+    common = dist_ckpt.load_common_state_dict(checkpoint(DCP))
+    items = {key: item["data"] for key, item in expected(DCP)["objects"].items()}
+    prefix = "optim.param_groups.0."
+    group = {key.removeprefix(prefix): data for key, data in items.items() if prefix in key}
+    trainer = {key: items[f"trainer.{key}"] for key in ("best", "losses", "name", "step")}
+    trainer["by_id"] = {"3": items["trainer.by_id.3"]}
+    trainer["history"] = [None, {"tag": items["trainer.history.1.tag"]}]  # A tensor was first.
+    assert exact(described(common)) == exact(
+        {"optim": {"param_groups": [group]}, "trainer": trainer}
+    )
+
+
+def load_flattened(rank, name):
+    """Saved under TP2 x DP2. Here each rank takes a third of every quarter of the last axis."""
+    request, wanted = {}, {}
+    for key, whole in expected_tensors(name).items():
+        if not expected(name)["tensors"][key].get("saved_flattened"):
+            continue
+        for part, cell in enumerate(whole.chunk(4, -1)):
+            span = slice(cell.numel() * rank // 3, cell.numel() * (rank + 1) // 3)
+            wanted[key, part] = cell.flatten()[span]
+            request[key, part] = ShardedTensor.from_rank_offsets_flat(
+                key,
+                blank(wanted[key, part].shape),
+                cell.shape,
+                (whole.dim() - 1, part, 4),
+                flattened_range=span,
+            )
+    with placeholders(name):
+        loaded = dist_ckpt.load({"state": request}, checkpoint(name))["state"]
+    assert exact(loaded) == exact(wanted)
+    return len(loaded)
+
+
+@pytest.mark.parametrize("name", FLATTENED)
+def test_flattened_optimizer_state_loads_into_other_ranges_of_other_shards(ranks, name):
+    assert ranks(3).run(load_flattened, name) == [6 * 4] * 3
+
+
+def test_overwriting_a_checkpoint_with_an_integrity_manifest_leaves_none_of_it(path):
+    shutil.copytree(checkpoint("mcore_0_21_torch_dist_tp2pp2"), path)
+    dist_ckpt.save({"step": 1}, path)
+    files = {entry.name for entry in path.iterdir() if entry.is_file()}
+    assert files == {".metadata", "common.pt", "metadata.json"}
+    assert dist_ckpt.load({}, path) == {"step": 1}
+
+
+@pytest.mark.parametrize("name", ["mcore_0_13_torch_dist_flat", "mcore_0_21_torch_dist_tp2pp2"])
+def test_removing_keys_keeps_the_rest_and_the_enums_that_are_not_imported(name, path):
+    shutil.copytree(checkpoint(name), path)
+    dist_ckpt.remove_sharded_tensors(path, "decoder.")
+    kept = {k: v for k, v in expected_tensors(name).items() if not k.startswith("decoder.")}
+    assert exact(dist_ckpt.load_plain_tensors(path)) == exact(kept)
+    with placeholders(name):
+        common = dist_ckpt.load_common_state_dict(path)
+    assert exact(described(common)) == exact(expected(name)["common"])
