@@ -1,7 +1,7 @@
 """The whole public API, under the name that Megatron-Core gives its own."""
 
-from .engine.load import load
-from .engine.local import (
+from .api.load import load
+from .api.local import (
     check_is_distributed_checkpoint,
     load_common_state_dict,
     load_content_metadata,
@@ -11,8 +11,12 @@ from .engine.local import (
     validate_against_checkpoint,
     validate_sharding_integrity,
 )
-from .engine.removal import remove_sharded_tensors
-from .engine.save import save
+from .api.removal import remove_sharded_tensors
+from .api.save import save
+from .api.writer import AsyncSaveHandle, FileSystemAsyncWriter, async_save
+from .asynchronous.queue import AsyncCallsQueue
+from .asynchronous.request import AsyncRequest
+from .engine.reporting import CheckpointStats
 from .errors import (
     CheckpointCorruptError,
     CheckpointExistsError,
@@ -39,6 +43,7 @@ from .plugins.writing import Chunk, SaveShardedStrategy, SaveSummary, TensorChun
 from .serialization.placeholder import Placeholder
 from .state.leaves import (
     LocalNonpersistentObject,
+    ReplicaId,
     ShardedObject,
     ShardedTensor,
     ShardedTensorFactory,
@@ -58,23 +63,29 @@ from .state.prefixes import (
 from .storage.store import Store
 
 __all__ = [
+    "AsyncCallsQueue",
+    "AsyncRequest",
+    "AsyncSaveHandle",
     "Box",
     "CheckpointCorruptError",
     "CheckpointExistsError",
     "CheckpointLayoutError",
     "CheckpointNotFoundError",
     "CheckpointReader",
+    "CheckpointStats",
     "CheckpointStorageError",
     "CheckpointTimeoutError",
     "CheckpointWarning",
     "CheckpointingException",
     "Chunk",
+    "FileSystemAsyncWriter",
     "ForeignReader",
     "LoadShardedStrategy",
     "LocalNonpersistentObject",
     "ObjectRead",
     "Placeholder",
     "ReadJob",
+    "ReplicaId",
     "SaveShardedStrategy",
     "SaveSummary",
     "ShardedObject",
@@ -89,6 +100,7 @@ __all__ = [
     "WriteJob",
     "add_prefix_for_sharding",
     "apply_prefix_mapping",
+    "async_save",
     "check_is_distributed_checkpoint",
     "get_default_strategy",
     "get_optim_param_to_id_map",

@@ -1,1 +1,1 @@
-"""The operations: save, load, and the functions that run on one rank."""
+"""The steps of a save and of a load."""

@@ -27,6 +27,7 @@ from ..serialization.decoding import Decoder
 from ..state.leaves import data_shape
 from ..state.shards import LocalShards
 from ..state.tree import ABSENT
+from ..storage.store import Bytes
 from .opening import Checkpoint
 
 DEFAULT_MEMORY_BUDGET = 64 << 20
@@ -50,6 +51,7 @@ class Filling:
         self._shards = shards
         self._sources, self.unexpected = checkpoint.matcher().match(shards.layout, strict)
         self.warnings: list[str] = []
+        self.nbytes = 0
         lossy: dict[str, None] = {}
         for position, spec in enumerate(shards.layout):
             if spec.dtype == OBJECT or self._sources[position] is None:
@@ -102,10 +104,13 @@ class Filling:
         wait_for_devices(tensors)
         for tensor_read in reads:
             tensor_read.check_filled()
+            self.nbytes += tensor_read.region.volume * tensor_read.dtype.itemsize
         # Autograd cannot see writes to raw memory, and would use stale saved tensors unawares.
         torch.autograd.graph.increment_version(tensors)
         for number, read in objects.items():
-            values[number] = _decode_object(read, decoder)
+            data = read.take()
+            self.nbytes += len(data)
+            values[number] = _decode_object(read, data, decoder)
         return values
 
 
@@ -123,9 +128,9 @@ def _destination(leaf: Any) -> torch.Tensor:
     return data
 
 
-def _decode_object(read: ObjectRead, decoder: Decoder) -> Any:
+def _decode_object(read: ObjectRead, data: Bytes, decoder: Decoder) -> Any:
     what = f"The object {read.key!r}" + (f" in {read.origin}" if read.origin else "")
-    wrapped = decoder.decode(io.BytesIO(read.take()), what)
+    wrapped = decoder.decode(io.BytesIO(data), what)
     if not isinstance(wrapped, list) or len(wrapped) != 1:
         raise CheckpointCorruptError(f"{what} is not stored as a list of one")
     return wrapped[0]

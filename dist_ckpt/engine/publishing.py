@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 
 from ..errors import CheckpointingException, CheckpointStorageError
@@ -14,9 +13,8 @@ from ..storage.record import METADATA, Format, current_record
 from ..storage.store import Checksum
 from ..storage.watch import Watch
 from .opening import Checkpoint, locate
+from .reporting import log
 from .share import Written
-
-_log = logging.getLogger("dist_ckpt")
 
 
 class Publisher:
@@ -53,7 +51,7 @@ class Publisher:
             if not self._watch.abandoned:
                 self._watch.run(self._transaction.discard)
         except CheckpointingException as error:
-            _log.warning("The failed save's files stay until the next save there: %s", error)
+            log.warning("The failed save's files stay until the next save there: %s", error)
         finally:
             self._transaction.end()
 

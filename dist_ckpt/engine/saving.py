@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,36 +16,42 @@ from ..errors import (
     name_ranks,
 )
 from ..geometry import Box
-from ..memory import ShardMemory, wait_for_devices
-from ..planning.layout import OBJECT, TensorInfo
+from ..memory import wait_for_devices
 from ..planning.plan import PlanCache, PlanOptions, RankPlan, agreed_plan, plan_save
-from ..plugins.writing import DEFAULT_COPY_AHEAD, Chunk, SaveShardedStrategy, TensorChunk
+from ..plugins.writing import SaveShardedStrategy
 from ..ranks.operation import Operation
-from ..serialization.encoding import Encoded, encode
-from ..serialization.fingerprint import digest, fingerprint, fingerprints_by_key
+from ..ranks.progress import Progress
+from ..serialization.fingerprint import fingerprint, fingerprints_by_key
 from ..state.leaves import StateDict
-from ..state.shards import LocalShards
-from ..state.tree import StateTree
-from ..storage.record import CLAIM, OWNER_MEMBER
-from ..storage.store import MissingFileError, Store
-from ..storage.watch import Watch
-from .arguments import CONTENT_METADATA
+from ..storage.location import Location, StorageOptions, open_store
+from ..storage.record import CLAIM
+from ..storage.store import MissingFileError
+from ..storage.watch import Cancelled, Watch
+from . import pending
+from .contents import Contents
 from .publishing import Publisher
+from .reporting import CheckpointStats, StatsCallback, Stopwatch, issue_warnings, report_stats
 from .share import Share, Written
+
+WRITING = "writing"
 
 _plans = PlanCache()
 
 
-@dataclass(frozen=True)
-class SaveArguments:
-    state: Mapping[Any, Any]
-    store: Store
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    location: Location
     strategy: SaveShardedStrategy
-    validate: bool
-    check_replicas: bool
-    overwrite: bool
-    content_metadata: Mapping[Any, Any] | None
-    preprocess_common: Callable[[StateDict], Any] | None
+    storage_options: StorageOptions = None
+    validate: bool = True
+    check_replicas: bool = False
+    overwrite: bool = True
+    content_metadata: Mapping[Any, Any] | None = None
+    preprocess_common: Callable[[StateDict], Any] | None = None
+    on_stats: StatsCallback = None
+    asynchronous: bool = False
+    overlap_staging: bool = False
+    max_in_flight: int = 2
 
 
 class _Report(NamedTuple):
@@ -55,91 +61,173 @@ class _Report(NamedTuple):
 
 
 class Save:
-    """Call `prepare`, write the share that it returns inside `commit`, and always `end`."""
+    """Call `plan`, `claim`, have every rank's share written, `publish`, and always `end`.
+
+    It keeps no reference to the caller's state, so a pending save holds no tensor alive.
+    """
+
+    options: SaveOptions
+    watch: Watch
+    rank_plan: RankPlan
+    folder: str
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
+        self.stopwatch = Stopwatch()
+        self.nbytes = 0
+        self.entry: pending.Pending | None = None
         self._warnings: list[str] = []
         self._publisher: Publisher | None = None
 
-    @property
-    def warnings(self) -> list[str]:
-        return self._warnings + (self._publisher.warnings if self._publisher else [])
-
-    def prepare(self, arguments: Callable[[], SaveArguments]) -> Share:
-        """Validate and plan, then claim the location. No data is written yet."""
+    def plan(self, state: Mapping[Any, Any], options: Callable[[], SaveOptions]) -> Contents:
+        """Validate, and agree on who writes what. Storage is not touched."""
         operation = self.operation
-        plan_id, common_differs = operation.exchange(
-            "preparing to save", lambda: self._describe(arguments()), _compare_reports
-        )
-        self._plan = self._offers[plan_id] if plan_id else self._make_plan()
-        if common_differs:
-            operation.exchange("comparing plain values", lambda: self._fingerprints, self._warn)
-        if self._options.compare:
-            operation.exchange("comparing replicas", self._replica_digests, _compare_replicas)
-        folder = operation.exchange("creating the directory", lambda: None, lambda _: self._begin())
-        operation.run("checking the directory", partial(self._build_share, folder))
-        return self._share
+        contents: Contents
+        offers: dict[str, RankPlan] = {}
+        fingerprints: dict[str, bytes] = {}
 
-    def commit(self, write: Callable[[], Written]) -> None:
-        def publish(written: list[Written]) -> None:
-            if self._publisher:
-                self._publisher.commit(self._plan.tensors, written)
+        def describe() -> _Report:
+            nonlocal contents
+            contents = self._take(state, options())
+            if self.options.validate and operation.size > 1:
+                compared = (self.options.preprocess_common or dict)(contents.common)
+                fingerprints.update(fingerprints_by_key(compared))
+            offers.update(_plans.offers(self._plan_context(), contents.layout))
+            return _Report(self._settings(), list(offers), fingerprint(fingerprints))
 
-        self.operation.exchange("writing", write, publish)
+        with self.stopwatch.phase("planning"):
+            plan_id, common_differs = operation.exchange("preparing to save", describe, _compare)
+            self._plan_reused = plan_id is not None
+            self.rank_plan = offers[plan_id] if plan_id else self._plan_anew(contents)
+            if common_differs:
+                operation.exchange("comparing plain values", lambda: fingerprints, self._warn)
+            if self.options.check_replicas:
+                digests = partial(contents.digests, self.rank_plan.comparisons)
+                operation.exchange("comparing replicas", digests, _compare_replicas)
+        return contents
+
+    def claim(self) -> None:
+        """Make the save's folder, and see that every rank finds it."""
+        with self.stopwatch.phase("planning"):
+            self.folder = self.operation.exchange(
+                "creating the directory", lambda: None, self._begin
+            )
+            self.operation.run("checking the directory", self._check_shared)
+        self.entry = pending.register(self.watch.store.path(), self.operation.channel)
+
+    def write(self, contents: Contents) -> Written | None:
+        """Write this rank's share straight from the caller's tensors, unless another rank fails."""
+        progress = Progress(self.operation)
+        try:
+            return self._write(contents, progress.is_lost)
+        except Cancelled:
+            return None
+        except BaseException:
+            progress.give_up()
+            raise
+
+    def _write(self, contents: Contents, cancelled: Callable[[], bool]) -> Written:
+        with self.stopwatch.phase("writing"):
+            writes = self.rank_plan.writes
+            share = Share(
+                self.options.strategy,
+                self.folder,
+                self.operation.rank,
+                [part.chunk() for part in contents.tensor_parts(writes)],
+                contents.object_chunks(writes),
+                contents.common_archive(self.folder),
+                self.rank_plan.note,
+            )
+            self.nbytes = sum(chunk.nbytes for chunk in (*share.tensors, *share.objects))
+            # A watch of its own, so that cancelling the write does not prevent cleaning up.
+            return share.write(self.watch.another(), cancelled)
+
+    def finalize_earlier_saves(self) -> None:
+        pending.finalize_pending(self.watch.store.path(), self.operation.channel, self.entry)
+
+    def publish(self, written: Sequence[Written | None]) -> None:
+        """On the first rank."""
+        complete = [share for share in written if share is not None]
+        if len(complete) < len(written):
+            raise CheckpointingException("A rank stopped writing when it lost contact with another")
+        if self.entry and self.entry.superseded:
+            raise CheckpointingException(
+                f"A later save to {self.entry.location} is committed already, so this one is "
+                "dropped; schedule requests in the order in which they were made"
+            )
+        if self._publisher:
+            self._publisher.commit(self.rank_plan.tensors, complete)
+
+    def leave_line(self, *, committed: bool) -> None:
+        """From here on, other operations on the location do not wait for this save."""
+        if self.entry:
+            pending.unregister(self.entry, committed=committed)
+            self.entry = None
 
     def end(self, error: BaseException | None = None) -> None:
+        self.leave_line(committed=error is None)
         try:
             self.operation.close(error)
         finally:
             if self._publisher:
                 self._publisher.end()
 
-    def _describe(self, arguments: SaveArguments) -> _Report:
-        self._arguments = arguments
-        operation, strategy = self.operation, arguments.strategy
-        self.watch = Watch(arguments.store, operation.timeout, patient=operation.size > 1)
-        tree = StateTree(arguments.state)
-        self._shards = shards = LocalShards(tree.leaves)
-        self._objects: dict[int, Encoded] = {}
-        tensors = []
-        for position, spec in enumerate(shards.layout):
-            data = shards.leaf(position).data
-            if spec.dtype == OBJECT:
-                if spec.is_main or not arguments.validate:
-                    self._objects[position] = encode(data, f"the object {spec.key!r}", listed=True)
-            elif spec.box is not None:
-                if data is None or data.is_meta:
-                    raise CheckpointLayoutError(f"ShardedTensor {spec.key!r} has no data to save")
-                tensors.append(data)
-        wait_for_devices(tensors)
+    def report(self) -> None:
+        report_stats(self.stats(), self.options.on_stats)
+        issue_warnings(self._warnings + (self._publisher.warnings if self._publisher else []))
 
-        common = _with_content_metadata(tree.common(), arguments.content_metadata)
-        self._common = encode(common, "state") if operation.rank == 0 else None
-        self._fingerprints: dict[str, bytes] = {}
-        if arguments.validate and operation.size > 1:
-            preprocess = arguments.preprocess_common
-            self._fingerprints = fingerprints_by_key(preprocess(common) if preprocess else common)
-
-        self._options = PlanOptions(
-            arguments.validate, strategy.spread_replicas, arguments.check_replicas
+    def stats(self) -> CheckpointStats:
+        seconds = self.stopwatch.seconds
+        return CheckpointStats(
+            operation="save",
+            location=self.watch.store.path(),
+            rank=self.operation.rank,
+            nbytes=self.nbytes,
+            plan_reused=self._plan_reused,
+            planning_seconds=seconds["planning"],
+            staging_seconds=seconds["staging"],
+            writing_seconds=seconds["writing"],
+            committing_seconds=seconds["committing"],
         )
-        self._context = (self._options, operation.rank, operation.size)
-        self._offers = _plans.offers(self._context, shards.layout)
-        settings: dict[str, object] = {
-            "strategy": (strategy.backend, strategy.version),
-            "spread_replicas": strategy.spread_replicas,
-            "validate_access_integrity": arguments.validate,
-            "check_replicas": arguments.check_replicas,
-            "overwrite": arguments.overwrite,
+
+    def _take(self, state: Mapping[Any, Any], options: SaveOptions) -> Contents:
+        self.options = options
+        store = open_store(options.location, options.storage_options)
+        self.watch = Watch(store, self.operation.timeout, patient=self.operation.size > 1)
+        contents = Contents(
+            state,
+            options.content_metadata,
+            writes_common=self.operation.rank == 0,
+            replicas_may_write=not options.validate,
+        )
+        if not options.overlap_staging:
+            wait_for_devices(contents.tensors)
+        return contents
+
+    def _settings(self) -> dict[str, object]:
+        options = self.options
+        return {
+            "strategy": (options.strategy.backend, options.strategy.version),
+            "spread_replicas": options.strategy.spread_replicas,
+            "validate_access_integrity": options.validate,
+            "check_replicas": options.check_replicas,
+            "overwrite": options.overwrite,
+            "async_sharded_save": options.asynchronous,
         }
-        return _Report(settings, list(self._offers), fingerprint(self._fingerprints))
 
-    def _make_plan(self) -> RankPlan:
-        plan = self.operation.scatter(
-            "planning", lambda: self._shards.layout, partial(plan_save, options=self._options)
+    def _plan_context(self) -> tuple[PlanOptions, int, int, type, str]:
+        options = self.options
+        how = PlanOptions(
+            options.validate, options.strategy.spread_replicas, options.check_replicas
         )
-        _plans.remember(self._context, self._shards.layout, plan)
+        tuning = (type(options.strategy), repr(vars(options.strategy)))
+        return how, self.operation.rank, self.operation.size, *tuning
+
+    def _plan_anew(self, contents: Contents) -> RankPlan:
+        context = self._plan_context()
+        decide = partial(plan_save, options=context[0], annotate=self.options.strategy.plan)
+        plan = self.operation.scatter("planning", lambda: contents.layout, decide)
+        _plans.remember(context, contents.layout, plan)
         return plan
 
     def _warn(self, fingerprints: list[dict[str, bytes]]) -> None:
@@ -155,66 +243,23 @@ class Save:
             "Wrap per-rank values in ShardedObject"
         )
 
-    def _replica_digests(self) -> list[tuple[str, Box, bytes]]:
-        digests = []
-        for position, region in self._plan.comparisons:
-            spec = self._shards.layout[position]
-            if spec.dtype == OBJECT:
-                value = fingerprint(self._shards.leaf(position).data)
-            else:
-                value = digest(self._tensor_chunk(position, region).pieces(DEFAULT_COPY_AHEAD))
-            digests.append((spec.key, region, value))
-        return digests
-
-    def _begin(self) -> str:
-        arguments = self._arguments
-        self._publisher = Publisher(self.watch, arguments.strategy, overwrite=arguments.overwrite)
+    def _begin(self, _: object) -> str:
+        options = self.options
+        self._publisher = Publisher(self.watch, options.strategy, overwrite=options.overwrite)
         return self._publisher.begin()
 
-    def _build_share(self, folder: str) -> None:
+    def _check_shared(self) -> None:
         try:
-            self.watch.run(partial(self.watch.store.within(folder).existing_size, CLAIM))
+            self.watch.run(partial(self.watch.store.within(self.folder).existing_size, CLAIM))
         except MissingFileError:
             raise CheckpointStorageError(
-                f"This rank does not see {self.watch.store.path(folder)}, which rank 0 created. "
-                "All ranks must save to one shared directory, not to node-local disks, and no "
-                "other job may be saving there"
+                f"This rank does not see {self.watch.store.path(self.folder)}, which rank 0 "
+                "created. All ranks must save to one shared directory, not to node-local disks, "
+                "and no other job may be saving there"
             ) from None
-        tensors, objects = [], []
-        for position, box in self._plan.writes:
-            if position in self._objects:
-                archive = self._objects[position].archive()
-                name = self._shards.layout[position].object_name
-                objects.append(Chunk(name, sum(map(len, archive)), archive))
-            else:
-                tensors.append(self._tensor_chunk(position, box))
-        common = self._common.archive({OWNER_MEMBER: folder.encode()}) if self._common else []
-        self._share = Share(
-            self._arguments.strategy, folder, self.operation.rank, tensors, objects, common
-        )
-
-    def _tensor_chunk(self, position: int, box: Box) -> TensorChunk:
-        spec = self._shards.layout[position]
-        shard: ShardMemory = self._shards.memory(
-            position, self._shards.leaf(position).data, spec.box or box
-        )
-        memory = shard.memory(box)
-        content = partial(shard.staged, box) if memory is None else (memory,)
-        info = TensorInfo(spec.dtype, spec.shape)
-        return TensorChunk(spec.key, box.volume * spec.itemsize, content, info, box)
 
 
-def _with_content_metadata(common: StateDict, metadata: Mapping[Any, Any] | None) -> StateDict:
-    if metadata is None:
-        return common
-    if not isinstance(metadata, Mapping):
-        raise CheckpointingException(f"content_metadata must be a dict, not {metadata!r}")
-    # Megatron-LM passes a process group under this name, for Megatron-Core to drop.
-    stored = {key: value for key, value in metadata.items() if key != "dp_cp_group"}
-    return common | {CONTENT_METADATA: stored}
-
-
-def _compare_reports(reports: list[_Report]) -> tuple[str | None, bool]:
+def _compare(reports: list[_Report]) -> tuple[str | None, bool]:
     """The plan that all ranks have cached, if any, and whether their plain values differ."""
     first = reports[0]
     for rank, report in enumerate(reports):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,13 +25,15 @@ class Share:
     tensors: Sequence[TensorChunk]
     objects: Sequence[Chunk]
     common: Sequence[Bytes]  # Empty except on the first rank.
+    note: Any = None
 
-    def write(self, watch: Watch) -> Written:
+    def write(self, watch: Watch, cancelled: Callable[[], bool] = bool) -> Written:
         """Returns once the share is durable."""
         store = watch.store.within(self.folder)
 
         def work() -> Written:
-            receipt = self.strategy.write(WriteJob(store, self.rank, self.tensors, self.objects))
+            job = WriteJob(store, self.rank, self.tensors, self.objects, self.note, watch.timeout)
+            receipt = self.strategy.write(job)
             return Written(receipt, write_common(store, self.common) if self.common else None)
 
-        return watch.run(work)
+        return watch.run(work, cancelled)

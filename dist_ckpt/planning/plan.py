@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import uuid
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
-from .layout import Layout, TensorInfo
+from ..geometry import Box
+from .layout import OBJECT, Layout, TensorInfo
 from .validation import merge_layouts
 from .writers import Assignment, assign_comparisons, assign_writers, tensor_catalog
 
@@ -25,16 +26,27 @@ class RankPlan(NamedTuple):
     writes: list[Assignment]
     comparisons: list[Assignment]
     tensors: dict[str, TensorInfo]
+    note: Any
 
 
-def plan_save(layouts: Sequence[Layout], options: PlanOptions) -> list[RankPlan]:
+Annotate = Callable[[dict[str, TensorInfo], list[list[tuple[str, Box]]]], Sequence[Any]]
+
+
+def plan_save(
+    layouts: Sequence[Layout], options: PlanOptions, annotate: Annotate
+) -> list[RankPlan]:
     entries = merge_layouts(layouts, exact=options.exact)
     tensors = tensor_catalog(entries)
     writes = assign_writers(entries, len(layouts), spread=options.spread)
     comparisons = assign_comparisons(entries if options.compare else {}, len(layouts))
+    shares = [
+        [(layout[at].key, box) for at, box in assignments if layout[at].dtype != OBJECT]
+        for layout, assignments in zip(layouts, writes, strict=True)
+    ]
+    notes = annotate(tensors, shares)
     plan_id = uuid.uuid4().hex
     return [
-        RankPlan(plan_id, writes[rank], comparisons[rank], {} if rank else tensors)
+        RankPlan(plan_id, writes[rank], comparisons[rank], {} if rank else tensors, notes[rank])
         for rank in range(len(layouts))
     ]
 

@@ -45,7 +45,8 @@ def parse_strict(strict: StrictHandling | str | bool) -> StrictHandling:
     if isinstance(strict, bool):
         return StrictHandling.RAISE_UNEXPECTED if strict else StrictHandling.LOG_UNEXPECTED
     try:
-        return StrictHandling(strict)
+        # Megatron's enum has the same values.
+        return StrictHandling(strict.value if isinstance(strict, Enum) else strict)
     except ValueError:
         modes = ", ".join(mode.value for mode in StrictHandling)
         raise CheckpointingException(f"strict={strict!r} is not one of {modes}") from None

@@ -70,6 +70,10 @@ class ForeignReader(CheckpointReader):
     def read_common(self, decoder: Decoder) -> dict[Any, Any]:
         """The state that is not sharded."""
 
+    def can_be_rewritten(self) -> bool:
+        """Whether its writer would read the same from a save of ours with the same contents."""
+        return False
+
     def data_files(self) -> Collection[str]:
         """Top-level files that are of no use once a save has replaced this checkpoint."""
         return ()

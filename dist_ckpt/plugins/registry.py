@@ -93,6 +93,12 @@ def resolve_strategy(action: StrategyAction, given: object) -> Any:
     return get_default_strategy(action, *name)  # type: ignore[call-overload]
 
 
+def resolve_save_strategy(given: object) -> SaveShardedStrategy:
+    name = DEFAULT_BACKEND if given is None else given
+    strategy: SaveShardedStrategy = resolve_strategy(StrategyAction.SAVE_SHARDED, name)
+    return strategy
+
+
 def all_load_strategies() -> tuple[list[LoadShardedStrategy], list[str]]:
     """Every load strategy, and the errors of plug-ins that could not be loaded."""
     problems = []

@@ -51,6 +51,8 @@ class WriteJob:
     rank: int
     tensors: Sequence[TensorChunk]
     objects: Sequence[Chunk]  # Each one's key is the `unique_key` of a ShardedObject.
+    note: Any  # What `plan` made for this rank.
+    timeout: float  # In seconds, for any waiting that the strategy does itself.
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,15 @@ class SaveShardedStrategy(ABC):
     def __init__(self, backend: str, version: int) -> None:
         self.backend = backend
         self.version = version
+
+    def plan(
+        self, tensors: Mapping[str, TensorInfo], shares: Sequence[Sequence[tuple[str, Box]]]
+    ) -> Sequence[Any]:
+        """On the first rank, given the keys and boxes that each rank will write: a note for each.
+
+        The notes are cached with the plan for as long as the strategy's attributes stay the same.
+        """
+        return [None] * len(shares)
 
     @abstractmethod
     def write(self, job: WriteJob) -> Any:

@@ -99,6 +99,11 @@ class Channel:
         with _contact():
             return pickle.loads(self._store.compare_set(self._full(key), b"", data)[4:])
 
+    def swap(self, key: str, expected: bytes, desired: bytes) -> bytes:
+        """Compare and set raw bytes; an absent key counts as empty. Returns what then stands."""
+        with _contact():
+            return bytes(self._store.compare_set(self._full(key), expected, desired))
+
     def add(self, key: str, amount: int) -> int:
         with _contact():
             return int(self._store.add(self._full(key), amount))

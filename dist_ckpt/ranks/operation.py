@@ -60,13 +60,14 @@ class Operation:
     def __init__(
         self, group: ProcessGroup | None, label: str, timeout: float | timedelta | None
     ) -> None:
-        self._channel = channel_for(group)
+        self.channel = self._channel = channel_for(group)
         self.rank = self._channel.rank if self._channel else 0
         self.size = self._channel.size if self._channel else 1
         self._label = label
         self._round = 0
         self._failure: _Failure | None = None
         self._posted: dict[str, int] = {}
+        self._submitted: dict[str, int] = {}
         self._take_next_number()
         self._bad_timeout: CheckpointingException | None = None
         try:
@@ -96,14 +97,7 @@ class Operation:
         self, phase: str, report: Callable[[], Report], decide: Callable[[list[Report]], Reply]
     ) -> Reply:
         """Gather every rank's report on rank 0, and return what `decide` makes of them there."""
-        cause: Exception | None = None
-        outcome: Report | _Failure
-        try:
-            if self._bad_timeout:
-                raise self._bad_timeout
-            outcome = report()
-        except Exception as error:
-            cause, outcome = error, _failure_of(error)
+        outcome, cause = self._attempt(report)
 
         def conclude(outcomes: list[tuple[str, Any]]) -> Reply | _Failure:
             nonlocal cause
@@ -128,6 +122,30 @@ class Operation:
             raise decision.kind(decision.message) from cause
         return cast(Reply, decision.replies[0] if isinstance(decision, _PerRank) else decision)
 
+    def submit(self, phase: str, report: Callable[[], object]) -> None:
+        """Send the next round's report ahead, from any thread. Not for the first round."""
+        if self._channel is not None and self.rank != 0:
+            self._send_report(self._channel, phase, self._attempt(report)[0])
+
+    def dead_ranks(self) -> list[int]:
+        """The ranks that the current round needs and that are known to have died."""
+        if (channel := self._channel) is None:
+            return []
+        dead = channel.dead_neighbours()
+        return [rank for rank in dead if rank == 0 or not channel.has(self._key(rank))]
+
+    def has_verdict(self) -> bool:
+        return self._channel is None or self._channel.has(self._key("verdict"))
+
+    def skip_round(self) -> None:
+        """Leave a round whose report is submitted, so that the others can finish it alone."""
+        self._round += 1
+
+    def shared_key(self, name: str) -> str:
+        """A key on the channel that lasts as long as the operation."""
+        self._posted[f"{self._number}/{name}"] = 0
+        return f"{self._number}/{name}"
+
     def __enter__(self) -> Operation:
         return self
 
@@ -145,7 +163,7 @@ class Operation:
         if channel is None:
             return
         if error is not None and self._failure is None:
-            self._abandon(channel, error)
+            self.abandon(error)
             return
         if not channel.join():
             return
@@ -165,15 +183,37 @@ class Operation:
                 channel.delete(f"{self._number}/{finished}/verdict")
             channel.delete(left)
 
-    def _abandon(self, channel: Channel, error: BaseException) -> None:
+    def abandon(self, error: BaseException) -> None:
+        """Make the call fail on the other ranks."""
+        if self.channel is None:
+            return
         message = f"Rank {self.rank} gave up: {describe(error)}"[:_MESSAGE_LIMIT]
         failure = _Failure(CheckpointingException, message, (self.rank,), self._label)
         try:
             # The current round may be settled already, in which case the next one is waiting.
             for unfinished in (self._round, self._round + 1):
-                channel.settle(f"{self._number}/{unfinished}/verdict", failure)
+                self.channel.settle(f"{self._number}/{unfinished}/verdict", failure)
         except CheckpointingException:
             return  # The store is gone, which the others notice too; `error` is on its way up.
+
+    def _attempt(self, report: Callable[[], object]) -> tuple[object, Exception | None]:
+        try:
+            if self._bad_timeout:
+                raise self._bad_timeout
+            return report(), None
+        except Exception as error:
+            return _failure_of(error), error
+
+    def _send_report(self, channel: Channel, phase: str, outcome: object) -> None:
+        key = self._key(self.rank)
+        if key in self._submitted:
+            return
+        try:
+            self._submitted[key] = channel.put(key, (phase, outcome))
+        except CheckpointingException:
+            raise
+        except Exception as error:  # A strategy's receipt that cannot be pickled.
+            self._submitted[key] = channel.put(key, (phase, _failure_of(error)))
 
     def _take_next_number(self) -> None:
         self._number = 0
@@ -204,17 +244,12 @@ class Operation:
             return self._lead_round(channel, phase, outcome, conclude)
         if failure := self._wait(channel, phase, channel.join):
             return failure
-        try:
-            extra_parts = channel.put(self._key(self.rank), (phase, outcome))
-        except CheckpointingException:
-            raise
-        except Exception as error:  # A strategy's receipt that cannot be pickled.
-            extra_parts = channel.put(self._key(self.rank), (phase, _failure_of(error)))
+        self._send_report(channel, phase, outcome)
         standing = self._wait(channel, phase, lambda: channel.has(verdict))
         standing = standing or channel.get([verdict])[0]
         failed = isinstance(standing, _Failure)
         if not (failed and standing.absent):  # A late rank 0 may be about to read the report.
-            channel.delete(self._key(self.rank), extra_parts)
+            channel.delete(self._key(self.rank), self._submitted[self._key(self.rank)])
         if failed:
             return standing
         return channel.get([self._key(f"reply{self.rank}" if standing == "each" else "reply")])[0]
@@ -260,7 +295,7 @@ class Operation:
                 return None
             if waited >= next_roll_call:
                 next_roll_call = waited + 0.5
-                if dead := channel.dead_neighbours():
+                if dead := self.dead_ranks():
                     message = f"The process of {name_ranks(dead)} died before or while {phase}"
                     return self._cut_short(channel, CheckpointingException, message, dead)
         absent = [0]

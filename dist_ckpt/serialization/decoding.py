@@ -53,9 +53,7 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
         if allowed is not None:
             return allowed
         self.unknown.add(f"{module}.{name}")
-        stand_in = placeholder_class(module, name)
-        stand_in.__module__, stand_in.__qualname__ = module, name
-        return stand_in
+        return placeholder_class(module, name)
 
     def _attribute(self, owner: type, name: str) -> Any:
         """Protocol 2 reaches nested classes, and some Pythons enum members, through getattr."""

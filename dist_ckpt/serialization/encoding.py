@@ -5,6 +5,7 @@ The private torch functions named here are part of that file format.
 
 from __future__ import annotations
 
+import copyreg
 import io
 import pickle
 from collections import OrderedDict
@@ -19,7 +20,7 @@ from ..memory import PLAIN_TYPES, tensor_bytes, why_not_dense
 from ..storage.store import Bytes
 from .archive import PICKLE, pack
 from .decoding import unpickle
-from .placeholder import Placeholder
+from .placeholder import Placeholder, placeholder_class
 
 
 class Encoded(NamedTuple):
@@ -37,10 +38,8 @@ class _StorageKey(int):
     """A position in `Encoded.storages`."""
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=2)  # The only one that Megatron's weights_only load takes.
-        self.storages: list[memoryview] = []
+class _TensorRules:
+    storages: list[memoryview]
 
     def persistent_id(self, obj: Any) -> Any:
         if type(obj) is not _StorageKey:
@@ -74,6 +73,44 @@ class _Pickler(pickle.Pickler):
         return rebuild, args
 
 
+class _Pickler(_TensorRules, pickle.Pickler):
+    """The fast one."""
+
+
+class _RestoringPickler(_TensorRules, pickle._Pickler):
+    """Writes a placeholder as the pickle that it came from, which only the Python pickler can."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, Placeholder):
+            return super().reducer_override(obj)
+        allocate = (vars(copyreg)["__newobj__"], (type(obj), *obj.args))
+        make = (type(obj), obj.args) if obj.was_called else allocate
+        return (*make, obj.state, iter(obj.items), iter(obj.entries))
+
+    def save_global(self: Any, obj: Any, name: str | None = None) -> None:
+        if not (isinstance(obj, type) and issubclass(obj, Placeholder)):
+            vars(pickle._Pickler)["save_global"](self, obj, name)
+            return
+        outer, _, inner = obj.__qualname__.rpartition(".")
+        if outer:
+            self.save_reduce(getattr, (placeholder_class(obj.__module__, outer), inner))
+        else:
+            self.write(pickle.GLOBAL + f"{obj.__module__}\n{inner}\n".encode())
+
+
+def _dump(pickler_class: Any, value: Any) -> Encoded:
+    file = io.BytesIO()
+    pickler = pickler_class(file, protocol=2)  # The only one that Megatron's loader takes.
+    pickler.storages = []
+    pickler.dump(value)
+    return Encoded(file.getvalue(), pickler.storages)
+
+
+def encode_as_loaded(value: Any) -> Encoded:
+    """For a value that is only being moved between checkpoints: placeholders pass through."""
+    return _dump(_RestoringPickler, value)
+
+
 def encode(value: Any, what: str, *, listed: bool = False) -> Encoded:
     """Raises, naming the entry within `what`, if `load` could not restore the value.
 
@@ -87,10 +124,7 @@ def encode(value: Any, what: str, *, listed: bool = False) -> Encoded:
 
 
 def _encode(value: Any) -> Encoded:
-    file = io.BytesIO()
-    pickler = _Pickler(file)
-    pickler.dump(value)
-    encoded = Encoded(file.getvalue(), pickler.storages)
+    encoded = _dump(_Pickler, value)
 
     def storage_bytes(key: str) -> torch.Tensor:
         memory = encoded.storages[int(key)] or bytearray(1)

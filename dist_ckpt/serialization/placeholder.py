@@ -10,25 +10,30 @@ class Placeholder:
     """What a pickle would have made with `type_name`, as inert data.
 
     `args` are the constructor's arguments and `state` the attributes. `items` holds the elements
-    of a list subclass, or the pairs of a dict subclass.
+    of a list subclass, and `entries` the pairs of a dict subclass.
     """
 
     type_name: ClassVar[str] = ""
     args: tuple[Any, ...]
     state: Any = None
     items: list[Any]
+    entries: list[tuple[Any, Any]]
+    was_called = False  # Otherwise the pickle only allocated it.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Placeholder:
         self = super().__new__(cls)
         self.args = (*args, kwargs) if kwargs else args
-        self.items = []
+        self.items, self.entries = [], []
         return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.was_called = True
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.items.append((key, value))
+        self.entries.append((key, value))
 
     def append(self, item: Any) -> None:
         self.items.append(item)
@@ -44,4 +49,8 @@ class Placeholder:
 
 
 def placeholder_class(module: str, name: str) -> type[Placeholder]:
-    return type("Placeholder", (Placeholder,), {"type_name": f"{module}.{name}"})
+    return type(
+        "Placeholder",
+        (Placeholder,),
+        {"type_name": f"{module}.{name}", "__module__": module, "__qualname__": name},
+    )

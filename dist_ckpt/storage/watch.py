@@ -9,13 +9,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
-from ..errors import CheckpointTimeoutError
+from ..errors import CheckpointingException, CheckpointTimeoutError
 from .store import Bytes, FileWriter, MissingFileError, Store
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LONGEST_PATIENCE = 10.0
+
+
+class Cancelled(CheckpointingException):
+    """Work was stopped for a cause that is reported elsewhere."""
 
 
 class Watch:
@@ -25,30 +29,41 @@ class Watch:
     caller has given up, that thread's next use of a store raises: it cannot commit late.
     """
 
-    def __init__(self, store: Store, timeout: float, *, patient: bool = False) -> None:
-        self.store = WatchedStore(store, self, "")
-        self._timeout = timeout
+    def __init__(
+        self,
+        store: Store,
+        timeout: float,
+        *,
+        patient: bool = False,
+    ) -> None:
+        self._store = store
+        self.timeout = timeout
         self._patience = min(_LONGEST_PATIENCE, timeout / 2) if patient else 0.0
         self._patient_until: float | None = None
         self._last_sign_of_life = time.monotonic()
         self.abandoned = False
 
-    def run(self, work: Callable[[], Result]) -> Result:
+    @property
+    def store(self) -> WatchedStore:
+        return WatchedStore(self._store, self, "")
+
+    def run(self, work: Callable[[], Result], cancelled: Callable[[], bool] = bool) -> Result:
         """Raises once `work` has not used the store for a whole timeout."""
         task = _Task(work)
         self.note_progress()
         try:
-            task.start()
-            while not task.finished.wait(min(self._timeout / 8, 1.0)):
-                if time.monotonic() - self._last_sign_of_life > self._timeout:
-                    raise CheckpointTimeoutError(
-                        f"The storage at {self.store.path()} did not answer for "
-                        f"{self._timeout:g} s; if it is only slow, pass a longer timeout"
-                    )
+            if not task.see_through(cancelled, lambda: self._last_sign_of_life + self.timeout):
+                raise CheckpointTimeoutError(
+                    f"The storage at {self._store.path()} did not answer for "
+                    f"{self.timeout:g} s; if it is only slow, pass a longer timeout"
+                )
         except BaseException:
             self.abandoned = True
             raise
         return task.result()
+
+    def another(self) -> Watch:
+        return Watch(self._store, self.timeout, patient=self._patience > 0)
 
     def note_progress(self) -> None:
         if self.abandoned:
@@ -142,11 +157,31 @@ class _Task(threading.Thread, Generic[Result]):
             self._error = error
         self.finished.set()
 
+    def see_through(self, cancelled: Callable[[], bool], deadline: Callable[[], float]) -> bool:
+        """Start, and wait for the end. False if the deadline comes first."""
+        self.start()
+        while not self.finished.wait(0.05):
+            if cancelled():
+                raise Cancelled("The work was cancelled")
+            if time.monotonic() > deadline():
+                return False
+        return True
+
     def result(self) -> Result:
         self.join()
         if self._error is not None:
             raise self._error
         return self._value
+
+
+def run_interruptibly(
+    work: Callable[[], Result], cancelled: Callable[[], bool], timeout: float
+) -> Result:
+    """Stop waiting for `work` when it is cancelled or overdue. It cannot itself be stopped."""
+    task, deadline = _Task(work), time.monotonic() + timeout
+    if not task.see_through(cancelled, lambda: deadline):
+        raise CheckpointTimeoutError(f"The function gave no result for {timeout:g} s")
+    return task.result()
 
 
 def run_parallel(

@@ -45,6 +45,10 @@ class DcpReader(ForeignReader):
     def chunks(self, key: str) -> Sequence[Box]:
         return self._boxes[key]
 
+    def can_be_rewritten(self) -> bool:
+        is_megatrons = self._has_own_common_file() or _COMMON_ITEM in self._outline.byte_items
+        return is_megatrons and self._store.size(MARKER) is not None
+
     def data_files(self) -> Collection[str]:
         data = (name for name in self._outline.files if name.endswith(".distcp"))
         return [*(name for name in data if "/" not in name), _INTEGRITY]

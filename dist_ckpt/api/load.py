@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from ..engine.filling import DEFAULT_MEMORY_BUDGET, Filling, placeholder_warnings
+from ..engine.opening import Checkpoint, Located, locate
+from ..engine.reporting import (
+    CheckpointStats,
+    StatsCallback,
+    Stopwatch,
+    issue_warnings,
+    log,
+    report_stats,
+)
 from ..errors import CheckpointingException, abridge
 from ..planning.layout import Layout
 from ..planning.request import LOGGING, MINDING_MISSING, RETURNING, StrictHandling, parse_strict
@@ -19,14 +28,10 @@ from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.watch import Watch
-from .arguments import checked_budget, chosen_strategy, issue_warnings, paused_gc
-from .filling import DEFAULT_MEMORY_BUDGET, Filling, placeholder_warnings
-from .opening import Checkpoint, Located, locate
+from .arguments import chosen_strategy, finalize_saves_to, paused_gc, positive_int
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-_log = logging.getLogger("dist_ckpt")
 
 _Request = tuple[tuple[bool, bool], Layout]
 
@@ -44,6 +49,7 @@ def load(
     process_group: ProcessGroup | None = None,
     timeout: float | timedelta | None = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
+    on_stats: StatsCallback = None,
     sharded_strategy: LoadShardedStrategy | StrategyName | None = None,
     common_strategy: tuple[str, int] | None = None,
 ) -> Any:
@@ -60,6 +66,7 @@ def load(
         process_group: The ranks that take part; by default all, or this process alone.
         timeout: How long to wait for another rank, or for storage that does not answer.
         storage_options: Settings for a remote store.
+        on_stats: Called on each rank with its `CheckpointStats`.
         sharded_strategy: Megatron's name for `strategy`.
         common_strategy: Accepted for Megatron's callers; there is only ("torch", 1).
 
@@ -67,13 +74,15 @@ def load(
         The stored common state, with loaded values in the places of the leaves. With a `RETURN_*`
         mode of `strict`: that, the missing keys and the unexpected keys.
     """
+    finalize_saves_to(checkpoint_dir, storage_options, process_group)
+    stopwatch = Stopwatch()
     with Operation(process_group, f"load {checkpoint_dir}", timeout) as operation:
         call = _Load(verify)
 
         def prepare() -> _Request:
             call.strategy = chosen_strategy(strategy, sharded_strategy, common_strategy)
             call.strict = parse_strict(strict)
-            call.memory_budget = checked_budget(memory_budget)
+            call.memory_budget = positive_int("memory_budget", memory_budget)
             store = open_store(checkpoint_dir, storage_options)
             call.watch = Watch(store, operation.timeout, patient=operation.size > 1)
             call.tree = StateTree(sharded_state_dict)
@@ -81,11 +90,22 @@ def load(
             needs = (bool(validate_access_integrity), call.strict in MINDING_MISSING)
             return needs, call.shards.layout if any(needs) else ()
 
-        located = operation.exchange("preparing to load", prepare, call.locate)
-        missing = operation.exchange(
-            "checking the request", lambda: call.open(located), lambda _: call.missing_keys()
-        )
-        operation.run("reading", call.read)
+        with stopwatch.phase("planning"):
+            located = operation.exchange("preparing to load", prepare, call.locate)
+            missing = operation.exchange(
+                "checking the request", lambda: call.open(located), lambda _: call.missing_keys()
+            )
+        with stopwatch.phase("reading"):
+            operation.run("reading", call.read)
+    stats = CheckpointStats(
+        operation="load",
+        location=call.watch.store.path(),
+        rank=operation.rank,
+        nbytes=call.filling.nbytes,
+        planning_seconds=stopwatch.seconds["planning"],
+        reading_seconds=stopwatch.seconds["reading"],
+    )
+    report_stats(stats, on_stats)
     unexpected = call.filling.unexpected
     if call.strict in LOGGING:
         _log_mismatch(missing if operation.rank == 0 else set(), unexpected)
@@ -140,6 +160,6 @@ class _Load:
 
 def _log_mismatch(missing: set[str], unexpected: set[str]) -> None:
     if missing:
-        _log.warning("Missing keys, stored but not requested: %s", abridge(sorted(missing), 1000))
+        log.warning("Missing keys, stored but not requested: %s", abridge(sorted(missing), 1000))
     if unexpected:
-        _log.warning("Unexpected keys, not stored: %s", abridge(sorted(unexpected), 1000))
+        log.warning("Unexpected keys, not stored: %s", abridge(sorted(unexpected), 1000))

@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 
+from ..engine.contents import CONTENT_METADATA
+from ..engine.filling import DEFAULT_MEMORY_BUDGET, Filling, placeholder_warnings
+from ..engine.opening import locate, open_checkpoint
+from ..engine.reporting import issue_warnings
 from ..errors import (
     CheckpointCorruptError,
     CheckpointingException,
@@ -29,9 +33,6 @@ from ..state.tree import StateTree
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.record import METADATA
 from ..storage.watch import Watch
-from .arguments import CONTENT_METADATA, issue_warnings
-from .filling import DEFAULT_MEMORY_BUDGET, Filling, placeholder_warnings
-from .opening import locate, open_checkpoint
 
 _Strategy = LoadShardedStrategy | StrategyName | None
 

@@ -5,24 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from ..engine.filling import DEFAULT_MEMORY_BUDGET
+from ..engine.opening import open_checkpoint
+from ..engine.pending import finalize_pending, pending_at
+from ..engine.publishing import Publisher
+from ..engine.reporting import issue_warnings
+from ..engine.share import Share
 from ..errors import CheckpointingException
 from ..geometry import Box, split_by_volume
 from ..memory import ShardMemory, allocate, dtype_named
 from ..planning.writers import MAX_CHUNK_BYTES
 from ..plugins.delivery import TensorRead
-from ..plugins.reading import CheckpointReader, ObjectRead, ReadJob
+from ..plugins.reading import CheckpointReader, ForeignReader, ObjectRead, ReadJob
 from ..plugins.registry import StrategyAction, get_default_strategy
 from ..plugins.writing import Chunk, TensorChunk
 from ..serialization.decoding import Decoder
-from ..serialization.encoding import encode
+from ..serialization.encoding import encode_as_loaded
 from ..storage.location import Location, StorageOptions
-from ..storage.record import MARKER, OWNER_MEMBER
-from .arguments import issue_warnings
-from .filling import DEFAULT_MEMORY_BUDGET
+from ..storage.record import OWNER_MEMBER
 from .local import watch_location
-from .opening import open_checkpoint
-from .publishing import Publisher
-from .share import Share
 
 
 def remove_sharded_tensors(
@@ -33,9 +34,15 @@ def remove_sharded_tensors(
     The rest is copied, one chunk at a time, so it needs room for that copy until it ends.
     """
     watch = watch_location(checkpoint_dir, storage_options)
+    finalize_pending(watch.store.path(), None)
+    if pending_at(watch.store.path()):
+        raise CheckpointingException(
+            f"A save to {watch.store.path()} is pending, and this rank cannot finalize it alone; "
+            "finalize it on all ranks first"
+        )
     checkpoint = open_checkpoint(watch)
     reader = checkpoint.reader
-    if checkpoint.located.record is None and watch.store.size(MARKER) is None:
+    if isinstance(reader, ForeignReader) and not reader.can_be_rewritten():
         raise CheckpointingException(
             f"{watch.store.path()} is neither ours nor Megatron's, and rewriting would change "
             "how its writer reads it; load it and save what you need to another directory"
@@ -47,7 +54,7 @@ def remove_sharded_tensors(
         issue_warnings([message])
         return
 
-    common = encode(watch.run(partial(checkpoint.read_common, Decoder(verify=True))), "state")
+    common = encode_as_loaded(watch.run(partial(checkpoint.read_common, Decoder(verify=True))))
     watch.run(partial(reader.read, ReadJob([], objects, True, DEFAULT_MEMORY_BUDGET)))
     object_chunks = [Chunk(read.key, len(data := read.take()), [data]) for read in objects]
     tensor_chunks = []
@@ -58,11 +65,12 @@ def remove_sharded_tensors(
                 content = partial(_read_box, reader, key, index, box)
                 tensor_chunks.append(TensorChunk(key, box.volume * itemsize, content, info, box))
     strategy = get_default_strategy(StrategyAction.SAVE_SHARDED, checkpoint.located.format.backend)
+    [note] = strategy.plan(tensors, [[(chunk.key, chunk.box) for chunk in tensor_chunks]])
     publisher = Publisher(watch, strategy, overwrite=True)
     try:
         folder = publisher.begin()
         archive = common.archive({OWNER_MEMBER: folder.encode()})
-        share = Share(strategy, folder, 0, tensor_chunks, object_chunks, archive)
+        share = Share(strategy, folder, 0, tensor_chunks, object_chunks, archive, note)
         publisher.commit(tensors, [share.write(watch)])
     finally:
         publisher.end()

@@ -1,0 +1,57 @@
+"""What `save` and `load` have in common towards their caller."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+from ..engine.pending import any_pending, finalize_pending
+from ..errors import CheckpointingException
+from ..ranks.channel import channel_for
+from ..storage.location import Location, StorageOptions, open_store
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def chosen_strategy(strategy: object, sharded_strategy: object, common_strategy: object) -> object:
+    """`strategy`, or the same under Megatron's keyword."""
+    if strategy is not None and sharded_strategy is not None:
+        raise CheckpointingException("Pass strategy or sharded_strategy, not both")
+    if common_strategy not in (None, ("torch", 1)):
+        raise CheckpointingException("common_strategy must be None or ('torch', 1)")
+    return sharded_strategy if strategy is None else strategy
+
+
+def positive_int(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise CheckpointingException(f"{name} must be a positive int, not {value!r}")
+    return int(value)
+
+
+def finalize_saves_to(
+    checkpoint_dir: Location, storage_options: StorageOptions, group: ProcessGroup | None
+) -> None:
+    """An operation on a location comes after the saves to it that were scheduled before."""
+    if not any_pending():
+        return
+    try:
+        location = open_store(checkpoint_dir, storage_options).path()
+    except CheckpointingException:
+        return  # The operation itself raises this, on all ranks.
+    finalize_pending(location, channel_for(group))
+
+
+@contextmanager
+def paused_gc() -> Iterator[None]:
+    """A call makes many small objects and no garbage; collecting would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

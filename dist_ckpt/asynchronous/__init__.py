@@ -1,0 +1,1 @@
+"""Saves that go on in the background: a snapshot, then the synchronous write path."""

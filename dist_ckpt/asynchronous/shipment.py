@@ -1,0 +1,70 @@
+"""A rank's share of a save as it lies in a staging buffer. It needs no torch."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..engine.share import Share
+from ..geometry import Box, Shape
+from ..planning.layout import TensorInfo
+from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk
+from ..storage.location import StorageOptions, open_store
+from ..storage.watch import Watch
+
+# Key, dtype, global shape, the box's offsets and sizes, and its start and end in the buffer.
+TensorRow = tuple[str, str, Shape, Shape, Shape, int, int]
+
+
+class Delivered(NamedTuple):
+    written: bytes  # Pickled, because only the first rank needs to look inside.
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Shipment:
+    strategy: SaveShardedStrategy
+    location: str
+    storage_options: StorageOptions
+    folder: str
+    rank: int
+    timeout: float
+    note: Any
+    tensor_rows: bytes  # Pickled once for each plan, not for each save.
+    objects: list[tuple[str, int, int]]
+    common: tuple[int, int]
+
+    def write(self, memory: memoryview, cancelled: Callable[[], bool] = bool) -> Delivered:
+        start_time = time.perf_counter()
+        store = open_store(self.location, self.storage_options)
+        watch = Watch(store, self.timeout)
+        rows: list[TensorRow] = pickle.loads(self.tensor_rows)
+        tensors = [
+            TensorChunk(
+                key,
+                end - start,
+                (memory[start:end],),
+                TensorInfo(dtype, shape),
+                Box(offsets, sizes),
+            )
+            for key, dtype, shape, offsets, sizes, start, end in rows
+        ]
+        objects = [
+            Chunk(key, end - start, (memory[start:end],)) for key, start, end in self.objects
+        ]
+        common = memory[slice(*self.common)]
+        share = Share(
+            self.strategy,
+            self.folder,
+            self.rank,
+            tensors,
+            objects,
+            [common] if common else [],
+            self.note,
+        )
+        return Delivered(
+            pickle.dumps(share.write(watch, cancelled)), time.perf_counter() - start_time
+        )

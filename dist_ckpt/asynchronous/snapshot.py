@@ -1,0 +1,155 @@
+"""Copies a rank's share of a save into a staging buffer."""
+
+from __future__ import annotations
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..engine.contents import Contents, TensorPart
+from ..engine.saving import Save
+from ..errors import CheckpointingException
+from ..memory import copy_values
+from ..planning.layout import OBJECT, Layout
+from ..planning.plan import RankPlan
+from ..storage.store import Bytes
+from .buffers import Buffer, pool
+from .shipment import Shipment, TensorRow
+
+_ALIGNMENT = 64
+_PARALLEL_COPY_BYTES = 1 << 20
+
+
+class _Arrangement(NamedTuple):
+    """Where a plan's tensors lie in the buffer."""
+
+    plan_id: str
+    spans: list[tuple[int, int]]
+    rows: bytes
+    end: int
+
+
+_latest = _Arrangement("", [], b"", 0)
+
+
+def _arrange(plan: RankPlan, layout: Layout) -> _Arrangement:
+    global _latest
+    if _latest.plan_id != plan.plan_id:
+        rows: list[TensorRow] = []
+        end = 0
+        for position, box in plan.writes:
+            spec = layout[position]
+            if spec.dtype != OBJECT:
+                start = end + -end % _ALIGNMENT
+                end = start + box.volume * spec.itemsize
+                rows.append((spec.key, spec.dtype, spec.shape, *box, start, end))
+        _latest = _Arrangement(plan.plan_id, [row[-2:] for row in rows], pickle.dumps(rows), end)
+    return _latest
+
+
+class Snapshot:
+    """Holds a buffer from its constructor until `release`."""
+
+    def __init__(self, save: Save, contents: Contents, folder: str) -> None:
+        options, writes = save.options, save.rank_plan.writes
+        arrangement = _arrange(save.rank_plan, contents.layout)
+        objects = contents.object_chunks(writes)
+        common = contents.common_archive(folder)
+        self.nbytes = sum(end - start for start, end in arrangement.spans)
+        self.nbytes += sum(chunk.nbytes for chunk in objects)
+        needed = arrangement.end + sum(chunk.nbytes for chunk in objects) + sum(map(len, common))
+        self._events: list[torch.cuda.Event] = []
+        self._sources: list[torch.Tensor] = []
+        self._end = arrangement.end
+        self.buffer = pool.acquire(needed, options.max_in_flight, save.operation.timeout)
+        self._held = [self.buffer]
+        try:
+            self._copy_tensors(contents.tensor_parts(writes), arrangement.spans)
+            self.shipment = Shipment(
+                options.strategy,
+                save.watch.store.path(),
+                options.storage_options,
+                folder,
+                save.operation.rank,
+                save.operation.timeout,
+                save.rank_plan.note,
+                arrangement.rows,
+                [(chunk.key, *self._append(chunk.pieces())) for chunk in objects],
+                self._append(common),
+            )
+            if not options.overlap_staging:
+                self.wait()
+        except BaseException:
+            self.release()
+            raise
+
+    def wait(self) -> None:
+        """Returns once the copies from CUDA devices are done."""
+        for event in self._events:
+            event.synchronize()
+        self._sources = []
+
+    def release(self) -> None:
+        try:
+            self.wait()
+        finally:
+            while self._held:
+                pool.release(self._held.pop())
+
+    def _append(self, pieces: Iterable[Bytes]) -> tuple[int, int]:
+        start = self._end
+        for piece in pieces:
+            self.buffer.memory[self._end : self._end + len(piece)] = piece
+            self._end += len(piece)
+        return start, self._end
+
+    def _copy_tensors(self, parts: Iterable[TensorPart], spans: Sequence[tuple[int, int]]) -> None:
+        memory = self.buffer.memory
+        use_threads = torch.get_num_threads() > 1
+        on_cuda = defaultdict(list)
+        for (_, shard, box), (start, end) in zip(parts, spans, strict=True):
+            source = shard.memory(box)
+            if source is not None and not (use_threads and end - start >= _PARALLEL_COPY_BYTES):
+                memory[start:end] = source
+                continue
+            target = torch.frombuffer(memory[start:end], dtype=shard.tensor.dtype).view(box.sizes)
+            if shard.tensor.is_cuda:
+                on_cuda[shard.tensor.device].append((target, shard.view(box)))
+            else:
+                copy_values(target, shard.view(box))
+        for device, copies in on_cuda.items():
+            self._copy_from_cuda(device, copies)
+
+    def _copy_from_cuda(
+        self, device: torch.device, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]
+    ) -> None:
+        stream = torch.cuda.Stream(device)
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            _pin(self.buffer)
+            try:
+                for target, source in copies:
+                    # The allocator must not hand this memory out while the copy is under way.
+                    self._sources.append(source)
+                    copy_values(target, source, non_blocking=True)
+            finally:
+                self._events.append(stream.record_event())
+
+
+def _pin(buffer: Buffer) -> None:
+    """Without pinning, which a file's pages do not allow, copies are slower but still right."""
+    if buffer.unpin is not None or not buffer.is_memory:
+        return
+    runtime: Any = torch.cuda.cudart()
+    address = torch.frombuffer(buffer.memory, dtype=torch.uint8).data_ptr()
+    for_all_devices = 1  # cudaHostRegisterPortable
+    if status := int(runtime.cudaHostRegister(address, buffer.capacity, for_all_devices)):
+        raise CheckpointingException(
+            f"Cannot pin {buffer.capacity} bytes for the snapshot (CUDA error {status}); lower "
+            "max_in_flight, or save synchronously"
+        )
+    buffer.unpin = partial(runtime.cudaHostUnregister, address)

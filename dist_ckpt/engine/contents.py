@@ -1,0 +1,104 @@
+"""What one rank brings to a save. It refers to the caller's tensors, and copies none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import CheckpointingException, CheckpointLayoutError
+from ..geometry import Box
+from ..memory import ShardMemory
+from ..planning.layout import OBJECT, ShardSpec, TensorInfo
+from ..planning.writers import Assignment
+from ..plugins.writing import Chunk, TensorChunk
+from ..serialization.encoding import Encoded, encode
+from ..serialization.fingerprint import digest, fingerprint
+from ..state.leaves import StateDict
+from ..state.shards import LocalShards
+from ..state.tree import StateTree
+from ..storage.record import OWNER_MEMBER
+from ..storage.store import Bytes
+
+CONTENT_METADATA = "content_metadata"
+
+
+class TensorPart(NamedTuple):
+    spec: ShardSpec
+    shard: ShardMemory
+    box: Box
+
+    def chunk(self) -> TensorChunk:
+        spec, shard, box = self
+        memory = shard.memory(box)
+        content = partial(shard.staged, box) if memory is None else (memory,)
+        info = TensorInfo(spec.dtype, spec.shape)
+        return TensorChunk(spec.key, box.volume * spec.itemsize, content, info, box)
+
+
+class Contents:
+    """The constructor raises for anything that cannot be saved."""
+
+    def __init__(
+        self,
+        state: Mapping[Any, Any],
+        content_metadata: Mapping[Any, Any] | None,
+        *,
+        writes_common: bool,
+        replicas_may_write: bool,
+    ) -> None:
+        tree = StateTree(state)
+        self._shards = LocalShards(tree.leaves)
+        self.layout = self._shards.layout
+        self.tensors: list[torch.Tensor] = []
+        self._objects: dict[int, Encoded] = {}
+        for position, spec in enumerate(self.layout):
+            data = self._shards.leaf(position).data
+            if spec.dtype == OBJECT:
+                if spec.is_main or replicas_may_write:
+                    self._objects[position] = encode(data, f"the object {spec.key!r}", listed=True)
+            elif spec.box is not None:
+                if data is None or data.is_meta:
+                    raise CheckpointLayoutError(f"ShardedTensor {spec.key!r} has no data to save")
+                self.tensors.append(data)
+        self.common = _with_content_metadata(tree.common(), content_metadata)
+        self._encoded_common = encode(self.common, "state") if writes_common else None
+
+    def tensor_parts(self, assignments: Sequence[Assignment]) -> Iterator[TensorPart]:
+        for position, box in assignments:
+            spec = self.layout[position]
+            if spec.dtype != OBJECT:
+                data = self._shards.leaf(position).data
+                yield TensorPart(spec, self._shards.memory(position, data, spec.box or box), box)
+
+    def object_chunks(self, assignments: Sequence[Assignment]) -> list[Chunk]:
+        archives = {
+            self.layout[position].object_name: self._objects[position].archive()
+            for position, _ in assignments
+            if position in self._objects
+        }
+        return [Chunk(name, sum(map(len, archive)), archive) for name, archive in archives.items()]
+
+    def common_archive(self, folder: str) -> list[Bytes]:
+        encoded = self._encoded_common
+        return encoded.archive({OWNER_MEMBER: folder.encode()}) if encoded else []
+
+    def digests(self, assignments: Sequence[Assignment]) -> list[tuple[str, Box, bytes]]:
+        tensors = self.tensor_parts(assignments)
+        return [(part.spec.key, part.box, digest(part.chunk().pieces())) for part in tensors] + [
+            (self.layout[position].key, box, fingerprint(self._shards.leaf(position).data))
+            for position, box in assignments
+            if self.layout[position].dtype == OBJECT
+        ]
+
+
+def _with_content_metadata(common: StateDict, metadata: Mapping[Any, Any] | None) -> StateDict:
+    if metadata is None:
+        return common
+    if not isinstance(metadata, Mapping):
+        raise CheckpointingException(f"content_metadata must be a dict, not {metadata!r}")
+    # Megatron-LM passes a process group under this name, for Megatron-Core to drop.
+    stored = {key: value for key, value in metadata.items() if key != "dp_cp_group"}
+    return common | {CONTENT_METADATA: stored}

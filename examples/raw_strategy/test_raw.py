@@ -1,0 +1,5 @@
+from dist_ckpt.testing import StrategyConformance
+
+
+class TestRaw(StrategyConformance):
+    strategy = "raw"

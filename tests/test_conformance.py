@@ -1,0 +1,5 @@
+from dist_ckpt.testing import StrategyConformance
+
+
+class TestTorchDist(StrategyConformance):
+    strategy = "torch_dist"
