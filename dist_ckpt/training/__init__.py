@@ -1,0 +1,1 @@
+"""What a training loop uses: the checkpoint manager and its run folder."""

@@ -1,0 +1,1 @@
+"""The dist-ckpt command, and its operations as functions."""
