@@ -1,5 +1,6 @@
 """The whole public API, under the name that Megatron-Core gives its own."""
 
+from .api.browsing import OpenCheckpoint, StoredFile, open_checkpoint
 from .api.load import load
 from .api.local import (
     check_is_distributed_checkpoint,
@@ -47,6 +48,7 @@ from .state.leaves import (
     ShardedObject,
     ShardedTensor,
     ShardedTensorFactory,
+    StreamedTensor,
     is_main_replica,
 )
 from .state.optimizer import (
@@ -60,6 +62,7 @@ from .state.prefixes import (
     apply_prefix_mapping,
     replace_prefix_for_sharding,
 )
+from .storage.location import open_store
 from .storage.store import Store
 
 __all__ = [
@@ -83,6 +86,7 @@ __all__ = [
     "LoadShardedStrategy",
     "LocalNonpersistentObject",
     "ObjectRead",
+    "OpenCheckpoint",
     "Placeholder",
     "ReadJob",
     "ReplicaId",
@@ -92,7 +96,9 @@ __all__ = [
     "ShardedTensor",
     "ShardedTensorFactory",
     "Store",
+    "StoredFile",
     "StrategyAction",
+    "StreamedTensor",
     "StrictHandling",
     "TensorChunk",
     "TensorInfo",
@@ -113,6 +119,8 @@ __all__ = [
     "load_sharded_metadata",
     "load_tensors_metadata",
     "make_sharded_optimizer_tensor",
+    "open_checkpoint",
+    "open_store",
     "optim_state_to_sharding_state",
     "register_default_strategy",
     "remove_sharded_tensors",

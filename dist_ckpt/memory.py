@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -118,17 +118,32 @@ class ShardMemory:
 
     def staged(self, region: Box, max_bytes: int) -> Iterator[memoryview]:
         """The region's bytes, copied piece by piece through one buffer."""
-        dtype = self.tensor.dtype
-        capacity = max(1, min(max_bytes // dtype.itemsize, region.volume))
-        buffer, memory = allocate(capacity * dtype.itemsize, pinned=self.tensor.is_cuda)
-        for part in split_by_volume(region, capacity):
-            nbytes = part.volume * dtype.itemsize
-            copy_values(buffer[:nbytes].view(dtype).view(part.sizes), self.view(part))
-            yield memory[:nbytes]
+
+        def fill(part: Box, target: torch.Tensor) -> None:
+            copy_values(target, self.view(part))
+
+        return stage(fill, self.tensor.dtype, region, max_bytes, pinned=self.tensor.is_cuda)
 
     def zero(self) -> None:
         with torch.inference_mode():
             _as_bits(self.tensor.detach()).zero_()
+
+
+def stage(
+    fill: Callable[[Box, torch.Tensor], object],
+    dtype: torch.dtype,
+    region: Box,
+    max_bytes: int,
+    *,
+    pinned: bool = False,
+) -> Iterator[memoryview]:
+    """The bytes of a region, as `fill` puts one part after another into the same buffer."""
+    capacity = max(1, min(max_bytes // dtype.itemsize, region.volume))
+    buffer, memory = allocate(capacity * dtype.itemsize, pinned=pinned)
+    for part in split_by_volume(region, capacity):
+        nbytes = part.volume * dtype.itemsize
+        fill(part, buffer[:nbytes].view(dtype).view(part.sizes))
+        yield memory[:nbytes]
 
 
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:

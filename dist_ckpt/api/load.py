@@ -150,7 +150,7 @@ class _Load:
         self.watch.run(work)
 
     def missing_keys(self) -> set[str]:
-        return self._checkpoint.matcher().missing_keys(self._layouts, self.strict)
+        return self._checkpoint.matcher.missing_keys(self._layouts, self.strict)
 
     def read(self) -> None:
         common = self.watch.run(lambda: self._checkpoint.read_common(self.decoder))

@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 
+from ..engine import opening
 from ..engine.contents import CONTENT_METADATA
-from ..engine.filling import DEFAULT_MEMORY_BUDGET, Filling, placeholder_warnings
-from ..engine.opening import locate, open_checkpoint
-from ..engine.reporting import issue_warnings
 from ..errors import (
     CheckpointCorruptError,
     CheckpointingException,
@@ -23,16 +21,16 @@ from ..planning.layout import Layout
 from ..planning.request import StrictHandling, parse_strict
 from ..planning.validation import merge_layouts
 from ..planning.writers import tensor_catalog
-from ..plugins.reading import CheckpointReader, LoadShardedStrategy
+from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import StrategyName
 from ..ranks.operation import DEFAULT_TIMEOUT
-from ..serialization.decoding import Decoder
 from ..state.leaves import ShardedObject, ShardedTensor, StateDict
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.record import METADATA
 from ..storage.watch import Watch
+from .browsing import OpenCheckpoint, open_checkpoint
 
 _Strategy = LoadShardedStrategy | StrategyName | None
 
@@ -49,7 +47,7 @@ def check_is_distributed_checkpoint(
         return False
     watch = watch_location(checkpoint_dir, storage_options)
     try:
-        watch.run(lambda: locate(watch.store, verify=False))
+        watch.run(lambda: opening.locate(watch.store, verify=False))
     except CheckpointNotFoundError:
         return False
     except CheckpointCorruptError:
@@ -62,11 +60,7 @@ def load_common_state_dict(
     checkpoint_dir: Location, *, storage_options: StorageOptions = None
 ) -> StateDict:
     """All values that are not sharded."""
-    watch, decoder = watch_location(checkpoint_dir, storage_options), Decoder(verify=True)
-    checkpoint = open_checkpoint(watch)
-    common = watch.run(lambda: checkpoint.read_common(decoder))
-    issue_warnings(placeholder_warnings(decoder))
-    return common
+    return open_checkpoint(checkpoint_dir, storage_options=storage_options).read_common()
 
 
 def load_content_metadata(
@@ -92,8 +86,8 @@ def load_tensors_metadata(
     storage_options: StorageOptions = None,
 ) -> dict[str, ShardedTensor]:
     """For each key, a leaf without data that stands for the whole tensor."""
-    watch = watch_location(checkpoint_dir, storage_options)
-    return _whole_tensors(open_checkpoint(watch, sharded_strategy).reader)
+    checkpoint = open_checkpoint(checkpoint_dir, sharded_strategy, storage_options=storage_options)
+    return _whole_tensors(checkpoint)
 
 
 def load_sharded_metadata(
@@ -103,26 +97,17 @@ def load_sharded_metadata(
     storage_options: StorageOptions = None,
 ) -> dict[str, ShardedTensor | ShardedObject]:
     """As `load_tensors_metadata`, and a leaf for every stored object, under its `unique_key`."""
-    watch = watch_location(checkpoint_dir, storage_options)
-    reader = open_checkpoint(watch, sharded_strategy).reader
-    objects = {key: ShardedObject.empty_from_unique_key(key) for key in reader.object_keys}
-    return {**objects, **_whole_tensors(reader)}
+    checkpoint = open_checkpoint(checkpoint_dir, sharded_strategy, storage_options=storage_options)
+    objects = {key: ShardedObject.empty_from_unique_key(key) for key in checkpoint.object_keys}
+    return {**objects, **_whole_tensors(checkpoint)}
 
 
 def load_plain_tensors(
     checkpoint_dir: Location, *, storage_options: StorageOptions = None
 ) -> dict[str, torch.Tensor]:
     """Every global tensor, whole and on the CPU, by key."""
-    watch = watch_location(checkpoint_dir, storage_options)
-    checkpoint = open_checkpoint(watch)
-    leaves = _whole_tensors(checkpoint.reader)
-
-    def read() -> list[torch.Tensor]:
-        shards = LocalShards(list(leaves.values()))
-        filling = Filling(checkpoint, shards, StrictHandling.RAISE_UNEXPECTED)
-        return filling.fill(Decoder(verify=True), DEFAULT_MEMORY_BUDGET)
-
-    return dict(zip(leaves, watch.run(read), strict=True))
+    checkpoint = open_checkpoint(checkpoint_dir, storage_options=storage_options)
+    return checkpoint.read(_whole_tensors(checkpoint))
 
 
 def validate_sharding_integrity(global_metadata: Iterable[Any]) -> None:
@@ -149,7 +134,7 @@ def validate_against_checkpoint(
     mode, layouts = parse_strict(strict), _layouts(global_metadata)
     if validate_access_integrity:
         merge_layouts(layouts)
-    matcher = open_checkpoint(watch_location(checkpoint_dir, storage_options)).matcher()
+    matcher = opening.open_checkpoint(watch_location(checkpoint_dir, storage_options)).matcher
     unexpected: set[str] = set()
     for rank, layout in enumerate(layouts):
         with _on_rank(rank):
@@ -179,10 +164,10 @@ def _on_rank(rank: int) -> Iterator[None]:
         raise public_type(error)(f"On rank {rank}: {error}") from error
 
 
-def _whole_tensors(reader: CheckpointReader) -> dict[str, ShardedTensor]:
+def _whole_tensors(checkpoint: OpenCheckpoint) -> dict[str, ShardedTensor]:
     return {
         key: ShardedTensor(
             key, None, dtype_named(dtype), shape, shape, (0,) * len(shape), (1,) * len(shape)
         )
-        for key, (dtype, shape) in reader.tensors.items()
+        for key, (dtype, shape) in checkpoint.tensors.items()
     }

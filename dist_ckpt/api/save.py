@@ -42,6 +42,7 @@ def save(
     on_stats: StatsCallback = None,
     max_in_flight: int = 2,
     overlap_staging: bool = False,
+    keep_placeholders: bool = False,
     sharded_strategy: SaveShardedStrategy | StrategyName | None = None,
     common_strategy: tuple[str, int] | None = None,
     preprocess_common_before_consistancy_check: Callable[[StateDict], Any] | None = None,
@@ -65,6 +66,8 @@ def save(
         max_in_flight: An asynchronous save waits while this many snapshots are being written.
         overlap_staging: Let an asynchronous save return while CUDA tensors are still being copied.
             They must not change until the request's `wait_staged()` has returned.
+        keep_placeholders: Store each `Placeholder` as the value that it stands for, and do not
+            check that plain values can be loaded. For state that comes from another checkpoint.
         sharded_strategy: Megatron's name for `strategy`.
         common_strategy: Accepted for Megatron's callers; there is only ("torch", 1).
         preprocess_common_before_consistancy_check: Returns the part of the common state that
@@ -85,6 +88,7 @@ def save(
             on_stats=on_stats,
             asynchronous=bool(async_sharded_save),
             overlap_staging=bool(async_sharded_save and overlap_staging),
+            keep_placeholders=bool(keep_placeholders),
             max_in_flight=positive_int("max_in_flight", max_in_flight),
         )
 

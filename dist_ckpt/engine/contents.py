@@ -10,13 +10,13 @@ import torch
 
 from ..errors import CheckpointingException, CheckpointLayoutError
 from ..geometry import Box
-from ..memory import ShardMemory
+from ..memory import ShardMemory, stage
 from ..planning.layout import OBJECT, ShardSpec, TensorInfo
 from ..planning.writers import Assignment
 from ..plugins.writing import Chunk, TensorChunk
-from ..serialization.encoding import Encoded, encode
+from ..serialization.encoding import Encoded, encode, encode_as_loaded
 from ..serialization.fingerprint import digest, fingerprint
-from ..state.leaves import StateDict
+from ..state.leaves import StateDict, StreamedTensor
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..storage.record import OWNER_MEMBER
@@ -48,30 +48,50 @@ class Contents:
         *,
         writes_common: bool,
         replicas_may_write: bool,
+        keep_placeholders: bool = False,
     ) -> None:
         tree = StateTree(state)
         self._shards = LocalShards(tree.leaves)
         self.layout = self._shards.layout
         self.tensors: list[torch.Tensor] = []
+        self.streamed: dict[int, StreamedTensor] = {}
         self._objects: dict[int, Encoded] = {}
+
+        def pickled(value: Any, what: str, *, listed: bool = False) -> Encoded:
+            if keep_placeholders:
+                return encode_as_loaded([value] if listed else value)
+            return encode(value, what, listed=listed)
+
         for position, spec in enumerate(self.layout):
-            data = self._shards.leaf(position).data
+            leaf = self._shards.leaf(position)
+            data = leaf.data
             if spec.dtype == OBJECT:
                 if spec.is_main or replicas_may_write:
-                    self._objects[position] = encode(data, f"the object {spec.key!r}", listed=True)
+                    self._objects[position] = pickled(data, f"the object {spec.key!r}", listed=True)
+            elif isinstance(leaf, StreamedTensor):
+                self.streamed[position] = leaf
             elif spec.box is not None:
                 if data is None or data.is_meta:
                     raise CheckpointLayoutError(f"ShardedTensor {spec.key!r} has no data to save")
                 self.tensors.append(data)
         self.common = _with_content_metadata(tree.common(), content_metadata)
-        self._encoded_common = encode(self.common, "state") if writes_common else None
+        self._encoded_common = pickled(self.common, "state") if writes_common else None
 
     def tensor_parts(self, assignments: Sequence[Assignment]) -> Iterator[TensorPart]:
         for position, box in assignments:
             spec = self.layout[position]
-            if spec.dtype != OBJECT:
+            if spec.dtype != OBJECT and position not in self.streamed:
                 data = self._shards.leaf(position).data
                 yield TensorPart(spec, self._shards.memory(position, data, spec.box or box), box)
+
+    def tensor_chunks(self, assignments: Sequence[Assignment]) -> list[TensorChunk]:
+        chunks = [part.chunk() for part in self.tensor_parts(assignments)]
+        for position, box in assignments if self.streamed else ():
+            if leaf := self.streamed.get(position):
+                spec, content = self.layout[position], partial(stage, leaf.fill, leaf.dtype, box)
+                info = TensorInfo(spec.dtype, spec.shape)
+                chunks.append(TensorChunk(spec.key, box.volume * spec.itemsize, content, info, box))
+        return chunks
 
     def object_chunks(self, assignments: Sequence[Assignment]) -> list[Chunk]:
         archives = {
@@ -86,8 +106,8 @@ class Contents:
         return encoded.archive({OWNER_MEMBER: folder.encode()}) if encoded else []
 
     def digests(self, assignments: Sequence[Assignment]) -> list[tuple[str, Box, bytes]]:
-        tensors = self.tensor_parts(assignments)
-        return [(part.spec.key, part.box, digest(part.chunk().pieces())) for part in tensors] + [
+        tensors = self.tensor_chunks(assignments)
+        return [(chunk.key, chunk.box, digest(chunk.pieces())) for chunk in tensors] + [
             (self.layout[position].key, box, fingerprint(self._shards.leaf(position).data))
             for position, box in assignments
             if self.layout[position].dtype == OBJECT

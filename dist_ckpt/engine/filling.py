@@ -49,7 +49,7 @@ class Filling:
     def __init__(self, checkpoint: Checkpoint, shards: LocalShards, strict: StrictHandling) -> None:
         self._reader = checkpoint.reader
         self._shards = shards
-        self._sources, self.unexpected = checkpoint.matcher().match(shards.layout, strict)
+        self._sources, self.unexpected = checkpoint.matcher.match(shards.layout, strict)
         self.warnings: list[str] = []
         self.nbytes = 0
         lossy: dict[str, None] = {}

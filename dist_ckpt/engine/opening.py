@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import (
@@ -22,6 +23,7 @@ from ..serialization.decoding import Decoder
 from ..state.leaves import StateDict
 from ..storage.record import (
     COMMON,
+    DRAFT,
     INDEX,
     MARKER,
     METADATA,
@@ -44,13 +46,24 @@ class Located(NamedTuple):
 
 
 def locate(store: Store, *, verify: bool) -> Located:
-    record, marker = current_record(store), read_marker(store)
+    record = current_record(store)
+    # While its draft is there, the marker may be a copy that was cut short.
+    unfinished = record and store.size(f"{record.folder}/{DRAFT}{MARKER}") is not None
+    marker = None if unfinished and _is_torn(store) else read_marker(store)
     if record and marker in (None, record.format):
         # Without the marker a commit was cut short, and only the record and its folder count.
         if verify and marker:
             _check_top_files(store, record)
         return Located(record.format, record)
     return Located(marker or _detect(store), None, _metadata_checksum(store))
+
+
+def _is_torn(store: Store) -> bool:
+    try:
+        read_marker(store)
+    except CheckpointCorruptError:
+        return True
+    return False
 
 
 def _metadata_checksum(store: Store) -> Checksum | None:
@@ -107,41 +120,42 @@ class Checkpoint:
 
     def __init__(self, watch: Watch, located: Located, strategy: object = None) -> None:
         self.located = located
-        self._store: WatchedStore = watch.store
-        loader = _load_strategy(self._store, located.format, strategy)
+        self.store: WatchedStore = watch.store
+        loader = _load_strategy(self.store, located.format, strategy)
         self.reader: CheckpointReader
         if located.record is None:
             watch.retry_missing(self._check_same_foreign_metadata)
-            self.reader = loader.open_foreign(self._store)
+            self.reader = loader.open_foreign(self.store)
             self._check_same_foreign_metadata()
             return
-        folder = self._store.within(located.record.folder)
+        folder = self.store.within(located.record.folder)
         index = folder.read_bytes(INDEX)
         if Checksum.of([index]) != located.record.index:
             raise CheckpointCorruptError(f"{folder.path(INDEX)} fails its checksum")
         with parsing(folder.path(INDEX)):
             self.reader = loader.open(folder, index)
 
+    @cached_property
     def matcher(self) -> Matcher:
         return Matcher(self.reader.tensors, self.reader.chunks, self.reader.object_keys)
 
     def read_common(self, decoder: Decoder) -> StateDict:
         common: Any = None
         if record := self.located.record:
-            folder = self._store.within(record.folder)
+            folder = self.store.within(record.folder)
             if decoder.verify and Checksum.of(read_pieces(folder, COMMON)) != record.common:
                 raise CheckpointCorruptError(f"{folder.path(COMMON)} fails its checksum")
             common = decoder.decode(open_range(folder, COMMON), folder.path(COMMON))
         elif isinstance(self.reader, ForeignReader):
             common = self.reader.read_common(decoder)
         if not isinstance(common, dict):
-            raise CheckpointCorruptError(f"The common state of {self._store.path()} is no dict")
+            raise CheckpointCorruptError(f"The common state of {self.store.path()} is no dict")
         return common
 
     def _check_same_foreign_metadata(self) -> None:
-        if _metadata_checksum(self._store) != self.located.foreign_metadata:
+        if _metadata_checksum(self.store) != self.located.foreign_metadata:
             raise MissingFileError(
-                f"{self._store.path(METADATA)} is missing or is not the file that the first rank "
+                f"{self.store.path(METADATA)} is missing or is not the file that the first rank "
                 "saw; all ranks must load one checkpoint, which nothing is overwriting"
             )
 

@@ -52,6 +52,7 @@ class SaveOptions:
     asynchronous: bool = False
     overlap_staging: bool = False
     max_in_flight: int = 2
+    keep_placeholders: bool = False
 
 
 class _Report(NamedTuple):
@@ -133,7 +134,7 @@ class Save:
                 self.options.strategy,
                 self.folder,
                 self.operation.rank,
-                [part.chunk() for part in contents.tensor_parts(writes)],
+                contents.tensor_chunks(writes),
                 contents.object_chunks(writes),
                 contents.common_archive(self.folder),
                 self.rank_plan.note,
@@ -199,7 +200,10 @@ class Save:
             options.content_metadata,
             writes_common=self.operation.rank == 0,
             replicas_may_write=not options.validate,
+            keep_placeholders=options.keep_placeholders,
         )
+        if options.asynchronous and contents.streamed:
+            raise CheckpointingException("A StreamedTensor can only be saved synchronously")
         if not options.overlap_staging:
             wait_for_devices(contents.tensors)
         return contents

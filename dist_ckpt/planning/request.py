@@ -104,7 +104,7 @@ class Matcher:
                 absent.setdefault(spec.key, spec)
             sources.append(found)
         if strict in RAISING:
-            explained = {key: self._explain_absence(absent[key]) for key in islice(absent, 10)}
+            explained = {key: self._explain_shard(absent[key]) for key in islice(absent, 10)}
             problems |= dict.fromkeys(absent, "is not in the checkpoint") | explained
         if problems:
             lines = [f"{key!r} {problem}" for key, problem in problems.items()]
@@ -153,7 +153,7 @@ class Matcher:
         fault = "overlapping chunks" if sources.fault.holders else "no stored chunk"
         return f"has {fault} for region {sources.fault.region}"
 
-    def _explain_absence(self, spec: ShardSpec) -> str:
+    def _explain_shard(self, spec: ShardSpec) -> str:
         stored_shape = self._object_shapes.get(spec.key)
         if spec.dtype == OBJECT and stored_shape == spec.shape:
             return f"lacks the object {spec.object_name!r}"
@@ -163,9 +163,12 @@ class Matcher:
                 "requested, and objects cannot be resharded. Leave the key out to skip it, or "
                 "request the entries of load_sharded_metadata() to read them all"
             )
-        if stored_shape is not None or spec.key in self._tensors:
-            return f"is stored as {'a tensor' if stored_shape is None else 'a ShardedObject'}"
-        nearest = difflib.get_close_matches(spec.key, [*self._tensors, *self._object_shapes])
+        return self.explain_absence(spec.key)
+
+    def explain_absence(self, key: str) -> str:
+        if key in self._object_shapes or key in self._tensors:
+            return f"is stored as {'a tensor' if key in self._tensors else 'a ShardedObject'}"
+        nearest = difflib.get_close_matches(key, [*self._tensors, *self._object_shapes])
         hint = f" (nearest: {', '.join(map(repr, nearest))})" if nearest else ""
         return f"is not in the checkpoint{hint}"
 

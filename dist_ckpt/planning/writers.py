@@ -95,8 +95,8 @@ def _balance(shards: list[_Shared], loads: dict[int, int]) -> Iterator[tuple[int
     while pending:
         shard = pending.pop()
         load, rank = ranks[0]
-        room = level - load
-        if room >= MIN_CUT_BYTES and shard.nbytes - room >= MIN_CUT_BYTES:
+        room = max(level - load, MIN_CUT_BYTES)
+        if shard.nbytes - room >= MIN_CUT_BYTES:
             axis = outermost_axis(shard.box)
             length = shard.box.sizes[axis]
             taken = max(1, room * length // shard.nbytes)

@@ -53,6 +53,12 @@ class CheckpointReader(ABC):
     def __init__(self, tensors: Mapping[str, TensorInfo], object_keys: Collection[str]) -> None:
         self.tensors = tensors
         self.object_keys = object_keys
+        # Where tensors were in the saved state's nesting, if the format records that.
+        self.key_paths: Mapping[str, tuple[Any, ...]] = {}
+
+    def files(self) -> Mapping[str, int] | None:
+        """The files that it reads, each with the least size it must have. None if not known."""
+        return None
 
     @abstractmethod
     def chunks(self, key: str) -> Sequence[Box]:
@@ -69,6 +75,10 @@ class ForeignReader(CheckpointReader):
     @abstractmethod
     def read_common(self, decoder: Decoder) -> dict[Any, Any]:
         """The state that is not sharded."""
+
+    def audit(self) -> list[str]:
+        """Raise for damage that reading everything would not show. Says what cannot be checked."""
+        return []
 
     def can_be_rewritten(self) -> bool:
         """Whether its writer would read the same from a save of ours with the same contents."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from math import prod
 from numbers import Integral
@@ -174,6 +174,28 @@ class ShardedTensor:
                 new_range = slice(low + shift, high + shift)
                 pieces.append(replace(narrowed, data=data, flattened_range=new_range))
         return pieces
+
+
+class StreamedTensor(ShardedTensor):
+    """A shard that is made while a synchronous save writes it, so it never has to fit in memory.
+
+    `fill(part, out)` puts a part of `box` into the CPU tensor `out`. A writer thread asks for the
+    parts of a shard in order, and several threads may be at work on other shards.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        dtype: torch.dtype,
+        global_shape: tuple[int, ...],
+        box: Box,
+        fill: Callable[[Box, torch.Tensor], object],
+    ) -> None:
+        super().__init__(key, None, dtype, box.sizes, global_shape, box.offsets, None)
+        self.fill = fill
+
+    def without_data(self) -> ShardedTensor:
+        return ShardedTensor(**{field.name: getattr(self, field.name) for field in fields(self)})
 
 
 @dataclass

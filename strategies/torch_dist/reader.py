@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dist_ckpt.errors import CheckpointCorruptError, parsing
 from dist_ckpt.geometry import Box
@@ -33,6 +33,9 @@ class IndexReader(CheckpointReader):
                     f"{self._store.path(INDEX)} is damaged at {key!r}: {error}"
                 ) from error
         return self._boxes[key]
+
+    def files(self) -> Mapping[str, int]:
+        return self._index.file_sizes
 
     def read(self, job: ReadJob) -> None:
         ranges = RangeReader(self._store, self._thread_count, job.memory_budget, job.verify)
