@@ -2,6 +2,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.ranks import Ranks
+from tests.s3 import keep_away_from_aws, s3  # noqa: F401
+
+keep_away_from_aws()
 
 settings.register_profile(
     "seeded",

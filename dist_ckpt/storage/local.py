@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
-from .store import Bytes, FileWriter, MissingFileError, Store, checked_name, read_pieces
+from .store import Bytes, FileWriter, MissingFileError, Store, checked_name
 
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BACK_BYTES = 8 << 20
@@ -29,7 +29,7 @@ class LocalStore(Store):
         return os.path.join(self._root, checked_name(name)) if name else self._root
 
     @contextmanager
-    def create(self, name: str) -> Iterator[FileWriter]:
+    def create(self, name: str, size_hint: int = 0) -> Iterator[FileWriter]:
         path = self.path(name)
         with _failing_to("write", path):
             _make_folders(os.path.dirname(path))
@@ -90,18 +90,9 @@ class LocalStore(Store):
             except OSError as error:
                 if error.errno not in _NO_RENAME:
                     raise
-                self._copy_over(draft, name)
+                super().promote(draft, name)
             else:
                 _sync_folder(os.path.dirname(path))
-
-    def _copy_over(self, draft: str, name: str) -> None:
-        # Not atomic, so the draft stays until the copy is durable: a reader falls back on it.
-        self.existing_size(draft)
-        self.delete(name)
-        with self.create(name) as file:
-            for piece in read_pieces(self, draft):
-                file.write([piece])
-        self.delete(draft)
 
 
 class _LocalWriter:
@@ -110,7 +101,7 @@ class _LocalWriter:
         self._written = 0
         self._sent_to_disk = 0
 
-    def write(self, buffers: Sequence[Bytes]) -> None:
+    def write(self, buffers: Sequence[Bytes], *, stable: bool = False) -> None:
         if not _transfer(buffers, lambda part, _: os.writev(self._descriptor, part)):
             raise OSError(errno.EIO, "the file system accepts no more bytes")
         self._written += sum(map(len, buffers))

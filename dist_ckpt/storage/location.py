@@ -7,14 +7,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import CheckpointingException, CheckpointStorageError
+from ..errors import CheckpointingException
 from .local import LocalStore
 from .store import Store
 
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:-]*)://(.*)", re.DOTALL)
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:_-]*)://(.*)", re.DOTALL)
 
 
 def open_store(location: Location, storage_options: StorageOptions = None) -> Store:
@@ -22,10 +22,26 @@ def open_store(location: Location, storage_options: StorageOptions = None) -> St
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     url = _URL.fullmatch(text) if isinstance(text, str) else None
     if url and url[1] != "file":
-        raise CheckpointStorageError(
-            f"There is no store for {url[1]}:// locations; use a local or mounted directory"
-        )
+        return _open_remote(url[0], url[1], {} if storage_options is None else storage_options)
     path = url[2] if url else text
     if not isinstance(path, str) or not path:
         raise CheckpointingException(f"checkpoint_dir must be a path, not {location!r}")
     return LocalStore(path)
+
+
+def _open_remote(url: str, scheme: str, options: Mapping[str, Any]) -> Store:
+    if not isinstance(options, Mapping):
+        raise CheckpointingException(
+            f"storage_options must be a dict, not a {type(options).__name__}"
+        )
+    try:
+        if scheme in ("s3", "s3a") and "::" not in url:
+            from .s3 import S3Store
+
+            return S3Store(url, options)
+        from .filesystem import FileSystemStore
+    except ImportError as error:
+        raise CheckpointingException(
+            f"{scheme}:// locations need {error.name}: pip install 'dist_ckpt[s3]'"
+        ) from error
+    return FileSystemStore(url, options)

@@ -22,8 +22,28 @@ class MissingFileError(CheckpointCorruptError):
 
 
 class FileWriter(Protocol):
-    def write(self, buffers: Sequence[Bytes]) -> None:
-        """Append the buffers. Their memory may be reused once this returns."""
+    def write(self, buffers: Sequence[Bytes], *, stable: bool = False) -> None:
+        """Append the buffers. Their memory may be reused once this returns.
+
+        `stable` promises that it stays as it is until the file is complete, which spares a copy.
+        """
+
+
+class Supervisor(Protocol):
+    """Whoever waits for a store."""
+
+    timeout: float
+
+    def note_progress(self) -> None:
+        """Raises if nobody waits any longer."""
+
+
+class Head(NamedTuple):
+    """The start of a file, as of one moment."""
+
+    size: int  # Of the whole file.
+    data: bytes
+    version: str | None  # Changes with the content. None if the storage does not tell.
 
 
 class Store(ABC):
@@ -32,14 +52,22 @@ class Store(ABC):
     # A good size for one read, and the widest gap that is cheaper to read than to skip.
     request_bytes = 2 << 20
     gap_bytes = 4 << 10
+    # How many reads or small writes, and how many large files, are worth having under way at once.
+    concurrency = 2
+    file_streams = 2
+    # Whether it has `put`, and so commits without rename.
+    has_atomic_put = False
 
     @abstractmethod
     def path(self, name: str = "") -> str:
-        """The full path or URL of a file, or of the location itself."""
+        """The full path or URL of a file, or of the location itself. It holds no secret."""
 
     @abstractmethod
-    def create(self, name: str) -> AbstractContextManager[FileWriter]:
-        """Write a new file from start to end. It is durable once the block is left."""
+    def create(self, name: str, size_hint: int = 0) -> AbstractContextManager[FileWriter]:
+        """Write a new file from start to end. It is durable once the block is left.
+
+        A file of more than 80 GB needs its rough size in `size_hint`.
+        """
 
     @abstractmethod
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
@@ -57,9 +85,42 @@ class Store(ABC):
     def delete(self, name: str) -> None:
         """Remove a file, or a folder with all it holds, if it exists."""
 
-    @abstractmethod
+    def delete_file(self, name: str) -> None:
+        """`delete` for what is known to be no folder, which can be cheaper."""
+        self.delete(name)
+
     def promote(self, draft: str, name: str) -> None:
         """Durably put a file in the place of another, atomically where the storage can."""
+        # Not atomic, so the draft stays until the copy is durable: a reader falls back on it.
+        size = self.existing_size(draft)
+        self.delete_file(name)
+        with self.create(name, size) as file:
+            for piece in read_pieces(self, draft):
+                file.write([piece])
+        self.delete_file(draft)
+
+    def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
+        """Atomically make or replace a file, if the store `has_atomic_put`.
+
+        Returns False if the file does not have `if_version`, in which "" stands for no file. It
+        may be this very call that changed it, in an attempt whose reply was lost.
+        """
+        raise NotImplementedError
+
+    def head(self, name: str, length: int) -> Head | None:
+        """Up to `length` bytes of a file, or None if there is no such file."""
+        size = self.size(name)
+        if size is None:
+            return None
+        return Head(size, self.read_bytes(name, 0, min(size, length)), None)
+
+    def address(self) -> str:
+        """What opens this store in another process. It may hold credentials: never show it."""
+        return self.path()
+
+    def supervised_by(self, supervisor: Supervisor) -> Store:
+        """The same store, retrying only while `supervisor` waits."""
+        return self
 
     def existing_size(self, name: str) -> int:
         """The length of a file that must exist."""
@@ -69,8 +130,8 @@ class Store(ABC):
         return size
 
     def write_bytes(self, name: str, data: Bytes) -> None:
-        with self.create(name) as file:
-            file.write([data])
+        with self.create(name, len(data)) as file:
+            file.write([data], stable=True)
 
     def read_bytes(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         """A range of a file, by default all of it."""

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..errors import CheckpointingException, CheckpointTimeoutError
-from .store import Bytes, FileWriter, MissingFileError, Store
+from .store import Bytes, FileWriter, Head, MissingFileError, Store
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ class Watch:
 
     @property
     def store(self) -> WatchedStore:
-        return WatchedStore(self._store, self, "")
+        return WatchedStore(self._store.supervised_by(self), self, "")
 
     def run(self, work: Callable[[], Result], cancelled: Callable[[], bool] = bool) -> Result:
         """Raises once `work` has not used the store for a whole timeout."""
@@ -92,6 +92,8 @@ class WatchedStore(Store):
     def __init__(self, store: Store, watch: Watch, folder: str) -> None:
         self._store, self._watch, self._folder = store, watch, folder
         self.request_bytes, self.gap_bytes = store.request_bytes, store.gap_bytes
+        self.concurrency, self.file_streams = store.concurrency, store.file_streams
+        self.has_atomic_put = store.has_atomic_put
 
     def within(self, folder: str) -> WatchedStore:
         return WatchedStore(self._store, self._watch, self._name(folder))
@@ -99,9 +101,12 @@ class WatchedStore(Store):
     def path(self, name: str = "") -> str:
         return self._store.path(self._name(name))
 
+    def address(self) -> str:
+        return self._store.address()
+
     @contextmanager
-    def create(self, name: str) -> Iterator[FileWriter]:
-        with self._use().create(self._name(name)) as file:
+    def create(self, name: str, size_hint: int = 0) -> Iterator[FileWriter]:
+        with self._use().create(self._name(name), size_hint) as file:
             yield _WatchedWriter(file, self._watch)
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
@@ -121,6 +126,15 @@ class WatchedStore(Store):
     def delete(self, name: str) -> None:
         self._use().delete(self._name(name))
 
+    def delete_file(self, name: str) -> None:
+        self._use().delete_file(self._name(name))
+
+    def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
+        return self._use().put(self._name(name), data, if_version)
+
+    def head(self, name: str, length: int) -> Head | None:
+        return self._use().head(self._name(name), length)
+
     def promote(self, draft: str, name: str) -> None:
         self._use().promote(self._name(draft), self._name(name))
 
@@ -136,8 +150,8 @@ class _WatchedWriter:
     def __init__(self, file: FileWriter, watch: Watch) -> None:
         self._file, self._watch = file, watch
 
-    def write(self, buffers: Sequence[Bytes]) -> None:
-        self._file.write(buffers)
+    def write(self, buffers: Sequence[Bytes], *, stable: bool = False) -> None:
+        self._file.write(buffers, stable=stable)
         self._watch.note_progress()
 
 
@@ -208,3 +222,8 @@ def run_parallel(
     if errors:
         raise errors[0]
     return [results[position] for position in range(len(items))]
+
+
+def run_together(*steps: Callable[[], Any]) -> list[Any]:
+    """The results of steps that do not depend on each other, in the time of the slowest."""
+    return run_parallel(lambda step: step(), steps, len(steps))

@@ -1,0 +1,137 @@
+"""A botocore client, made from the options that s3fs takes.
+
+s3fs's own client does all hashing and copying on one event loop, and cannot stream a request from
+a list of buffers.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import botocore.session
+from botocore import UNSIGNED, exceptions, handlers, loaders
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+from urllib3.exceptions import HTTPError
+
+from ..errors import CheckpointingException
+from .remote import Failure
+
+_CLIENT_ARGUMENTS = {
+    "key": "aws_access_key_id",
+    "username": "aws_access_key_id",
+    "secret": "aws_secret_access_key",
+    "password": "aws_secret_access_key",
+    "token": "aws_session_token",
+    "endpoint_url": "endpoint_url",
+    "use_ssl": "use_ssl",
+}
+_OPTIONS = {
+    *_CLIENT_ARGUMENTS,
+    *("anon", "profile", "client_kwargs", "config_kwargs"),
+    *("s3_additional_kwargs", "requester_pays", "max_concurrency"),
+}
+# They tune caches and file objects that this store does not have.
+_IGNORED_OPTIONS = {
+    *("default_block_size", "default_fill_cache", "default_cache_type", "fixed_upload_size"),
+    *("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"),
+    *("cache_regions", "version_aware", "local_expiry_check"),
+}
+_CONFIG = {
+    "connect_timeout": 5,
+    "read_timeout": 30,
+    "max_pool_connections": 256,
+    # Not every server knows the newer checksums. The signature covers each body in any case.
+    "request_checksum_calculation": "when_required",
+    "response_checksum_validation": "when_required",
+}
+_PASSING_CODES = {
+    *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
+    *("SlowDown", "InternalError", "OperationAborted", "ConditionalRequestConflict"),
+}
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_BROKEN_CONNECTION = (
+    *(exceptions.HTTPClientError, exceptions.IncompleteReadError),
+    *(ResponseParserError, HTTPError, ConnectionError, TimeoutError),
+)
+# Calls in quick succession share connections, and later ones see renewed credential files.
+_CLIENT_SECONDS = 60
+
+_clients: dict[str, tuple[float, Any]] = {}
+_lock = threading.Lock()
+
+
+def _forget_clients() -> None:
+    global _clients, _lock
+    _clients, _lock = {}, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_clients)  # A child must not use its parent's sockets.
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if unknown := sorted(map(str, options.keys() - _OPTIONS - _IGNORED_OPTIONS)):
+        raise CheckpointingException(
+            f"storage_options for S3 has no {', '.join(unknown)}; it takes "
+            f"{', '.join(sorted(_OPTIONS))}. The region goes in client_kwargs, as region_name"
+        )
+
+
+def client_for(options: Mapping[str, Any]) -> Any:
+    environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    identity, now = repr((options, environment)), time.monotonic()
+    with _lock:
+        for old in [key for key, (made, _) in _clients.items() if now - made > _CLIENT_SECONDS]:
+            del _clients[old]
+        if identity not in _clients:
+            _clients[identity] = now, _new_client(options)
+        return _clients[identity][1]
+
+
+def _new_client(options: Mapping[str, Any]) -> Any:
+    arguments = {to: options[name] for name, to in _CLIENT_ARGUMENTS.items() if name in options}
+    config = _CONFIG | options.get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
+    if options.get("anon"):
+        config["signature_version"] = UNSIGNED
+    session = botocore.session.Session(profile=options.get("profile"))
+    session.register_component("data_loader", _loader())
+    # Asking before each body costs a round trip.
+    session.unregister("before-call.s3", handlers.add_expect_header)
+    session.register("before-sign.s3.DeleteObjects", _add_md5)
+    arguments |= options.get("client_kwargs", {})
+    return session.create_client("s3", config=Config(**config), **arguments)
+
+
+@cache
+def _loader() -> Any:
+    """It keeps the parsed description of the service, which is most of a new client's cost."""
+    return loaders.create_loader()
+
+
+def _add_md5(request: Any, **_: object) -> None:
+    """Older servers insist on it."""
+    if "Content-MD5" not in request.headers:
+        digest = hashlib.md5(request.body, usedforsecurity=False).digest()
+        request.headers["Content-MD5"] = base64.b64encode(digest).decode()
+
+
+def error_code(error: Exception) -> str:
+    is_reply = isinstance(error, exceptions.ClientError)
+    return str(vars(error)["response"].get("Error", {}).get("Code")) if is_reply else ""
+
+
+def classify(error: Exception) -> Failure:
+    if isinstance(error, exceptions.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        passing = status in _PASSING_STATUSES or error_code(error) in _PASSING_CODES
+        return Failure.PASSING if passing else Failure.FINAL
+    if isinstance(error, exceptions.ConnectionError):
+        return Failure.UNREACHABLE
+    return Failure.PASSING if isinstance(error, _BROKEN_CONNECTION) else Failure.FINAL
