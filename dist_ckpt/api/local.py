@@ -11,9 +11,10 @@ import torch
 from ..engine import opening
 from ..engine.contents import CONTENT_METADATA
 from ..errors import (
-    CheckpointCorruptError,
     CheckpointingException,
     CheckpointNotFoundError,
+    CheckpointStorageError,
+    CheckpointTimeoutError,
     public_type,
 )
 from ..memory import dtype_named
@@ -50,7 +51,9 @@ def check_is_distributed_checkpoint(
         watch.run(lambda: opening.locate(watch.store, verify=False))
     except CheckpointNotFoundError:
         return False
-    except CheckpointCorruptError:
+    except (CheckpointStorageError, CheckpointTimeoutError):
+        raise
+    except CheckpointingException:
         # A caller who heard "no" would start from scratch, and save over what can be rescued.
         return watch.store.size(METADATA) is not None
     return True

@@ -77,6 +77,10 @@ def _check_top_files(store: Store, record: Record) -> None:
             f"{store.path(METADATA)} fails its checksum; verify=False loads without it"
         )
     if store.size(COMMON) is None or Checksum.of(read_pieces(store, COMMON)) != record.common:
+        if not store.list(record.folder):
+            raise CheckpointCorruptError(
+                f"{store.path(METADATA)} belongs to the save {record.folder}, which is not there"
+            )
         raise CheckpointCorruptError(
             f"{store.path(COMMON)} is missing or is not the file that was saved; "
             f"copy {record.folder}/{COMMON} over it"

@@ -35,7 +35,9 @@ def fingerprint(value: Any) -> bytes:
 
 def fingerprints_by_key(value: Any, path: str = "") -> dict[str, bytes]:
     """A fingerprint for each entry, down through dicts, namespaces and lists of dicts."""
-    if isinstance(value, dict) and (value or not path):
+    if isinstance(value, dict) or (isinstance(value, list) and not value):
+        # An empty container counts as nothing: on other ranks it may hold shards.
+        value = dict(value)
         entries = [(f"{path}[{key!r}]", child) for key, child in value.items()]
     elif isinstance(value, _NAMESPACES) and vars(value):
         entries = [(f"{path}.{name}", child) for name, child in vars(value).items()]

@@ -150,6 +150,7 @@ class Transaction:
 
     def _roll_back(self, before: dict[str, _Content | None], cause: Exception) -> None:
         if not self._holds(self._own(CLAIM)):
+            self._check_still_current()  # We may have taken the other job's marker away.
             raise self._displaced() from cause  # The other job may have deleted what was there.
         try:
             self._store.delete(MARKER)
@@ -177,10 +178,15 @@ class Transaction:
     def _check_still_current(self) -> None:
         """If another job committed meanwhile, our files may have landed on top of its files."""
         mended = self.folder
-        while (current := self._readable_record()) and current.folder != mended:
-            self._put(COMMON, read_pieces(self._store, f"{current.folder}/{COMMON}"))
-            self._put(MARKER, [encode_marker(current.format)])
-            mended = current.folder
+        try:
+            while (current := self._readable_record()) and current.folder != mended:
+                mended = current.folder
+                self._put(COMMON, read_pieces(self._store, f"{current.folder}/{COMMON}"))
+                self._put(MARKER, [encode_marker(current.format)])
+        except CheckpointStorageError as error:
+            if mended != self.folder:
+                raise
+            self.warnings.append(f"The save is committed, but cannot be read back: {error}")
         if mended != self.folder:
             raise self._displaced()
 

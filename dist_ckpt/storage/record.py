@@ -7,6 +7,7 @@ import re
 import struct
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,7 +69,18 @@ def encode_record(record: Record) -> bytes:
 
 def read_record(store: Store, name: str) -> Record | None:
     """The record at the end of a file; None if there is no such file or it ends otherwise."""
-    end = (store.size(name) or 0) - _FOOTER.size
+    # Another job's commit may replace the file between two reads, so a failure must repeat.
+    size = store.size(name)
+    if size is None:
+        return None
+    with suppress(CheckpointCorruptError):
+        if record := _read_record(store, name, size):
+            return record
+    return _read_record(store, name, store.size(name) or 0)
+
+
+def _read_record(store: Store, name: str, size: int) -> Record | None:
+    end = size - _FOOTER.size
     if end < 0:
         return None
     length, crc, magic = _FOOTER.unpack(store.read_bytes(name, end, _FOOTER.size))
