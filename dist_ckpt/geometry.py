@@ -45,6 +45,10 @@ class Box(NamedTuple):
             for start, size, origin in zip(*self, outer.offsets, strict=True)
         )
 
+    def split(self, limit: int) -> Iterator[Box]:
+        """Boxes of at most `limit` elements that follow one another in row-major order."""
+        return split_by_volume(self, limit)
+
     def __str__(self) -> str:
         axes = (f"{start}:{start + size}" for start, size in zip(*self, strict=True))
         return f"[{', '.join(axes)}]"
