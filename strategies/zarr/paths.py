@@ -1,0 +1,27 @@
+"""The way from a checkpoint to its arrays, for other Zarr libraries."""
+
+from __future__ import annotations
+
+from dist_ckpt.errors import CheckpointingException
+from dist_ckpt.storage.location import Location, StorageOptions
+
+
+def array_paths(
+    checkpoint_dir: Location, *, storage_options: StorageOptions = None
+) -> dict[str, str]:
+    """The path or URL of each tensor's array, by key. It holds until the next save there."""
+    # Imported late: they need torch, which a process that only writes does not.
+    from dist_ckpt.api.local import watch_location
+    from dist_ckpt.engine.opening import open_checkpoint
+
+    from .megatron import MegatronZarrReader
+    from .reader import ZarrReader
+
+    watch = watch_location(checkpoint_dir, storage_options)
+    checkpoint = open_checkpoint(watch)
+    if not isinstance(checkpoint.reader, ZarrReader | MegatronZarrReader):
+        raise CheckpointingException(
+            f"{watch.store.path()} is a {checkpoint.located.format.backend} checkpoint, which has "
+            "no Zarr arrays; convert it to zarr first"
+        )
+    return checkpoint.reader.array_paths()

@@ -1,0 +1,104 @@
+"""The two strategy classes, and their tuning."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dist_ckpt.errors import CheckpointingException
+from dist_ckpt.geometry import Box
+from dist_ckpt.planning.layout import TensorInfo
+from dist_ckpt.plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrategy
+from dist_ckpt.plugins.writing import SaveShardedStrategy, SaveSummary, WriteJob
+from dist_ckpt.storage.record import Format, read_marker
+from dist_ckpt.storage.store import Store
+
+from . import fragments
+from .arrays import DOCUMENT, GROUP, group_document
+from .index import LARGEST_CHUNK_BYTES, Entries, encode_index
+from .writer import Note, Writer
+
+# Version 1 is Megatron's own, and its readers refuse any other.
+BACKEND, MEGATRON_VERSION, VERSION = "zarr", 1, 2
+
+_LONGEST_PATIENCE = 10.0
+
+
+class _Receipt(NamedTuple):
+    entries: Entries
+    late_joins: list[fragments.Join]
+    has_fragments: bool
+
+
+class ZarrSaveShardedStrategy(SaveShardedStrategy):
+    """Writes each global tensor as a Zarr v3 array.
+
+    Args:
+        zstd_level: Compress the chunks at this level, from 1 to 22. By default they are raw.
+        chunk_bytes: The most bytes in a chunk, before compression.
+        thread_count: Writer threads on each rank. Each holds up to three chunks.
+        spread_replicas: Whether copies of a shard share the writing.
+    """
+
+    def __init__(
+        self,
+        *,
+        zstd_level: int | None = None,
+        chunk_bytes: int = 4 << 20,
+        thread_count: int = 6,
+        spread_replicas: bool = True,
+    ) -> None:
+        super().__init__(BACKEND, VERSION)
+        self.zstd_level = None if zstd_level is None else _within("zstd_level", zstd_level, 22)
+        self.chunk_bytes = _within("chunk_bytes", chunk_bytes, LARGEST_CHUNK_BYTES)
+        self.thread_count = _within("thread_count", thread_count, 1024)
+        self.spread_replicas = spread_replicas
+
+    def plan(
+        self, tensors: Mapping[str, TensorInfo], shares: Sequence[Sequence[tuple[str, Box]]]
+    ) -> list[Note]:
+        from .planning import plan_arrays  # It needs torch, which a process that only writes lacks.
+
+        return plan_arrays(tensors, shares, self.chunk_bytes, self.zstd_level)
+
+    def write(self, job: WriteJob) -> _Receipt:
+        writer = Writer(job.store, self.thread_count)
+        late = writer.write_share(job, min(_LONGEST_PATIENCE, job.timeout / 4))
+        return _Receipt(writer.entries, late, bool(job.note.straddling))
+
+    def build_index(self, summary: SaveSummary) -> bytes:
+        receipts: Sequence[_Receipt] = summary.receipts
+        writer = Writer(summary.store, self.thread_count)
+        writer.write_joins([join for receipt in receipts for join in receipt.late_joins])
+        if any(receipt.has_fragments for receipt in receipts):
+            summary.store.delete(fragments.FOLDER)
+        summary.store.write_bytes(f"{GROUP}/{DOCUMENT}", group_document())
+        return encode_index(summary.tensors, [writer.entries, *(r.entries for r in receipts)])
+
+
+class ZarrLoadShardedStrategy(LoadShardedStrategy):
+    """Reads our zarr checkpoints and Megatron's, on `thread_count` threads."""
+
+    def __init__(self, *, thread_count: int = 2) -> None:
+        super().__init__(BACKEND, VERSION)
+        self.thread_count = _within("thread_count", thread_count, 1024)
+
+    # The readers are imported late: they need torch, which a process that only writes does not.
+
+    def open(self, store: Store, index: bytes) -> CheckpointReader:
+        from .reader import ZarrReader
+
+        return ZarrReader(store, index, self.thread_count)
+
+    def open_foreign(self, store: Store) -> ForeignReader:
+        from .megatron import MegatronZarrReader
+
+        if read_marker(store) != Format(BACKEND, MEGATRON_VERSION):
+            return super().open_foreign(store)
+        return MegatronZarrReader(store, self.thread_count)
+
+
+def _within(name: str, value: int, most: int) -> int:
+    if type(value) is not int or not 1 <= value <= most:
+        raise CheckpointingException(f"{name} must be an int from 1 to {most}, not {value!r}")
+    return value
