@@ -19,6 +19,7 @@ from ..plugins.writing import SaveShardedStrategy
 from ..ranks.operation import DEFAULT_TIMEOUT, Operation
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions
+from ..storage.urls import shown
 from .arguments import chosen_strategy, finalize_saves_to, paused_gc, positive_int
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def save(
 
     if not async_sharded_save:
         finalize_saves_to(checkpoint_dir, storage_options, process_group)
-    steps = Save(Operation(process_group, f"save {checkpoint_dir}", timeout))
+    steps = Save(Operation(process_group, f"save {shown(checkpoint_dir)}", timeout))
     try:
         contents = steps.plan(sharded_state_dict, options)
         steps.claim()

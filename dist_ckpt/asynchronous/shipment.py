@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..engine.share import Share
+from ..errors import CheckpointStorageError
 from ..geometry import Box, Shape
 from ..planning.layout import TensorInfo
 from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk
 from ..storage.location import StorageOptions, open_store
+from ..storage.record import CLAIM
 from ..storage.watch import Watch
 
 # Key, dtype, global shape, the box's offsets and sizes, and its start and end in the buffer.
@@ -24,7 +26,7 @@ class Delivered(NamedTuple):
     seconds: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # It holds credentials.
 class Shipment:
     strategy: SaveShardedStrategy
     location: str
@@ -41,6 +43,13 @@ class Shipment:
         start_time = time.perf_counter()
         store = open_store(self.location, self.storage_options)
         watch = Watch(store, self.timeout)
+        # A file system that lives in the trainer's memory looks empty from a worker process.
+        claim = f"{self.folder}/{CLAIM}"
+        if store.is_remote and watch.run(lambda: watch.store.size(claim)) is None:
+            raise CheckpointStorageError(
+                f"The writer does not see {store.path(self.folder)}. Either another job is saving "
+                "there, or only the trainer's process can reach it, and it needs persistent=False"
+            )
         rows: list[TensorRow] = pickle.loads(self.tensor_rows)
         tensors = [
             TensorChunk(

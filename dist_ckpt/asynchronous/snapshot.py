@@ -71,7 +71,7 @@ class Snapshot:
             self._copy_tensors(contents.tensor_parts(writes), arrangement.spans)
             self.shipment = Shipment(
                 options.strategy,
-                save.watch.store.path(),
+                save.watch.store.address(),
                 options.storage_options,
                 folder,
                 save.operation.rank,

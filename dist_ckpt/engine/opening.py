@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import (
     CheckpointCorruptError,
+    CheckpointExistsError,
     CheckpointingException,
     CheckpointNotFoundError,
+    CheckpointStorageError,
     parsing,
 )
 from ..planning.request import Matcher
+from ..plugins.files import FileLoadStrategy
 from ..plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrategy
 from ..plugins.registry import (
     StrategyAction,
-    all_load_strategies,
     get_default_strategy,
     resolve_strategy,
 )
 from ..serialization.decoding import Decoder
+from ..serialization.limits import MAX_PICKLE_BYTES, limited_size
 from ..state.leaves import StateDict
+from ..storage.peek import peek
 from ..storage.record import (
     COMMON,
     DRAFT,
@@ -31,10 +36,12 @@ from ..storage.record import (
     Record,
     current_record,
     read_marker,
-    save_folders,
 )
 from ..storage.store import Checksum, MissingFileError, Store, open_range, read_pieces
 from ..storage.watch import Watch, WatchedStore
+from .searching import Search
+
+_END_BYTES = 64 << 10
 
 
 class Located(NamedTuple):
@@ -43,19 +50,91 @@ class Located(NamedTuple):
     format: Format
     record: Record | None  # None if another library wrote the checkpoint.
     foreign_metadata: Checksum | None = None
+    folder: str = ""  # The folder within the location that holds the checkpoint.
+    file: str = ""  # The file that is the checkpoint, or its index.
+    is_file_itself: bool = False  # The location names `file`, and not its folder.
 
 
-def locate(store: Store, *, verify: bool) -> Located:
+def locate(store: WatchedStore, *, verify: bool, distributed_only: bool = False) -> Located:
+    """`distributed_only` passes over the formats that are a file or an index of files."""
+    try:
+        if located := _locate_marked(store, verify):
+            return located
+    except CheckpointCorruptError:
+        # A model's folder may have a file of the marker's name for other purposes.
+        if store.size(METADATA) is not None or store.size(COMMON) is not None:
+            raise
+        if located := _locate_unmarked(store, Search(store), verify, not distributed_only):
+            return located
+        raise
+    search = Search(store)
+    if located := _locate_unmarked(store, search, verify, not distributed_only):
+        return located
+    if distributed_only:
+        raise CheckpointNotFoundError(f"There is no distributed checkpoint at {store.path()}")
+    raise search.failure()
+
+
+def check_nothing_is_hidden(store: WatchedStore) -> None:
+    """Refuse a save that would be found in place of a checkpoint that it does not replace."""
+    names = set(store.list())
+    if names & {METADATA, MARKER}:
+        return
+    if not names:
+        # Credentials may reach no further than the location's own folder.
+        with suppress(CheckpointStorageError):
+            names = {file[1]} if (file := store.as_file()) else names
+        if names:
+            raise CheckpointExistsError(f"{store.path()} is a file; save to a directory")
+    if all(name.startswith("save-") for name in names) or current_record(store):
+        return
+    located = _locate_unmarked(store, Search(store), False, True)
+    if located and located.record is None:
+        held = located.folder or located.file or f"a {located.format.backend} checkpoint"
+        raise CheckpointExistsError(
+            f"{store.path()} holds {held}, which another library wrote, and which a save there "
+            "would hide but not replace; move it, or save to another directory"
+        )
+
+
+def _locate_unmarked(
+    store: WatchedStore, search: Search, verify: bool, files: bool
+) -> Located | None:
+    target = search.as_file() if files else None
+    if target is None and (detected := search.detect(store)):
+        return Located(Format(detected.backend, detected.version), None, _fingerprint(store))
+    target = target or search.inside(files=files)
+    if target is None:
+        return None
+    if target.strategy is None:
+        inner = locate(store.within(target.name), verify=verify, distributed_only=True)
+        return inner._replace(folder=target.name)
+    found = Format(target.strategy.backend, target.strategy.version)
+    located = Located(found, None, file=target.name, is_file_itself=target.is_itself)
+    return located._replace(foreign_metadata=_fingerprint(_resolved(store, located), target.name))
+
+
+def _resolved(store: WatchedStore, located: Located) -> WatchedStore:
+    """The folder that holds the checkpoint's files."""
+    if not located.is_file_itself:
+        return store.within(located.folder) if located.folder else store
+    if (file := store.as_file()) is None:
+        raise MissingFileError(f"{store.path()} is missing")
+    return file[0]
+
+
+def _locate_marked(store: Store, verify: bool) -> Located | None:
+    store = peek(store, METADATA, MARKER, *[COMMON] * verify)
     record = current_record(store)
     # While its draft is there, the marker may be a copy that was cut short.
-    unfinished = record and store.size(f"{record.folder}/{DRAFT}{MARKER}") is not None
-    marker = None if unfinished and _is_torn(store) else read_marker(store)
+    torn = record and _is_torn(store) and store.size(f"{record.folder}/{DRAFT}{MARKER}") is not None
+    marker = None if torn else read_marker(store)
     if record and marker in (None, record.format):
         # Without the marker a commit was cut short, and only the record and its folder count.
         if verify and marker:
             _check_top_files(store, record)
         return Located(record.format, record)
-    return Located(marker or _detect(store), None, _metadata_checksum(store))
+    return Located(marker, None, _fingerprint(store)) if marker else None
 
 
 def _is_torn(store: Store) -> bool:
@@ -66,8 +145,17 @@ def _is_torn(store: Store) -> bool:
     return False
 
 
-def _metadata_checksum(store: Store) -> Checksum | None:
-    return None if store.size(METADATA) is None else Checksum.of(read_pieces(store, METADATA))
+def _fingerprint(store: Store, file: str = "") -> Checksum | None:
+    """Tells one foreign checkpoint from another. A file's header or directory is at its ends."""
+    size = store.size(file or METADATA)
+    if size is None:
+        return None
+    if not file:
+        limited_size(store, METADATA, MAX_PICKLE_BYTES)
+        return Checksum.of(read_pieces(store, METADATA))
+    length = min(size, _END_BYTES)
+    ends = (store.read_bytes(file, start, length) for start in (0, size - length))
+    return Checksum(size, Checksum.of(ends).crc)
 
 
 def _check_top_files(store: Store, record: Record) -> None:
@@ -85,22 +173,6 @@ def _check_top_files(store: Store, record: Record) -> None:
             f"{store.path(COMMON)} is missing or is not the file that was saved; "
             f"copy {record.folder}/{COMMON} over it"
         )
-
-
-def _detect(store: Store) -> Format:
-    strategies, problems = all_load_strategies()
-    for strategy in strategies:
-        if strategy.detect(store):
-            return Format(strategy.backend, strategy.version)
-    if save_folders(store):
-        reason = f"a save there never finished, or {METADATA} was left out when it was copied"
-    elif store.list():
-        reason = f"it has neither {MARKER} nor {METADATA}"
-    else:
-        reason = "it is not a directory, or an empty one"
-    raise CheckpointNotFoundError(
-        ". ".join([f"There is no checkpoint at {store.path()}: {reason}", *problems])
-    )
 
 
 def _load_strategy(store: Store, found: Format, given: object) -> LoadShardedStrategy:
@@ -124,17 +196,22 @@ class Checkpoint:
 
     def __init__(self, watch: Watch, located: Located, strategy: object = None) -> None:
         self.located = located
-        self.store: WatchedStore = watch.store
+        self.store = watch.retry_missing(lambda: _resolved(watch.store, located))
         loader = _load_strategy(self.store, located.format, strategy)
         self.reader: CheckpointReader
         if located.record is None:
             watch.retry_missing(self._check_same_foreign_metadata)
-            self.reader = loader.open_foreign(self.store)
+            if located.file and isinstance(loader, FileLoadStrategy):
+                self.reader = loader.open_file(self.store, located.file)
+            else:
+                self.reader = loader.open_foreign(self.store)
             self._check_same_foreign_metadata()
             return
         folder = self.store.within(located.record.folder)
-        index = folder.read_bytes(INDEX)
-        if Checksum.of([index]) != located.record.index:
+        self._small_files = peek(folder, INDEX, COMMON)
+        is_whole = self._small_files.existing_size(INDEX) == located.record.index.size
+        index = self._small_files.read_bytes(INDEX) if is_whole else b""
+        if not is_whole or Checksum.of([index]) != located.record.index:
             raise CheckpointCorruptError(f"{folder.path(INDEX)} fails its checksum")
         with parsing(folder.path(INDEX)):
             self.reader = loader.open(folder, index)
@@ -146,7 +223,7 @@ class Checkpoint:
     def read_common(self, decoder: Decoder) -> StateDict:
         common: Any = None
         if record := self.located.record:
-            folder = self.store.within(record.folder)
+            folder = self._small_files
             if decoder.verify and Checksum.of(read_pieces(folder, COMMON)) != record.common:
                 raise CheckpointCorruptError(f"{folder.path(COMMON)} fails its checksum")
             common = decoder.decode(open_range(folder, COMMON), folder.path(COMMON))
@@ -157,10 +234,11 @@ class Checkpoint:
         return common
 
     def _check_same_foreign_metadata(self) -> None:
-        if _metadata_checksum(self.store) != self.located.foreign_metadata:
+        file = self.located.file
+        if _fingerprint(self.store, file) != self.located.foreign_metadata:
             raise MissingFileError(
-                f"{self.store.path(METADATA)} is missing or is not the file that the first rank "
-                "saw; all ranks must load one checkpoint, which nothing is overwriting"
+                f"{self.store.path(file or METADATA)} is missing or is not the file that the first "
+                "rank saw; all ranks must load one checkpoint, which nothing is overwriting"
             )
 
 

@@ -8,11 +8,12 @@ from ..errors import CheckpointingException, CheckpointStorageError
 from ..planning.layout import TensorInfo
 from ..plugins.reading import ForeignReader
 from ..plugins.writing import SaveShardedStrategy, SaveSummary
+from ..storage.bucket_commit import BucketTransaction
 from ..storage.commit import Transaction
 from ..storage.record import METADATA, Format, current_record
 from ..storage.store import Checksum
-from ..storage.watch import Watch
-from .opening import Checkpoint, locate
+from ..storage.watch import Watch, run_together
+from .opening import Checkpoint, check_nothing_is_hidden, locate
 from .reporting import log
 from .share import Written
 
@@ -21,12 +22,18 @@ class Publisher:
     def __init__(self, watch: Watch, strategy: SaveShardedStrategy, *, overwrite: bool) -> None:
         self._watch = watch
         self._strategy = strategy
-        self._transaction = Transaction(watch.store, overwrite=overwrite)
+        kind = BucketTransaction if watch.store.has_atomic_put else Transaction
+        self._transaction = kind(watch.store, overwrite=overwrite)
         self.warnings = self._transaction.warnings
 
     def begin(self) -> str:
         """The name of the save's new folder."""
-        self._watch.run(self._transaction.begin)
+        store, begin = self._watch.store, self._transaction.begin
+        if store.is_remote:  # In one round trip; `end` takes the claim back.
+            self._watch.run(lambda: run_together(lambda: check_nothing_is_hidden(store), begin))
+        else:
+            self._watch.run(lambda: check_nothing_is_hidden(store))
+            self._watch.run(begin)
         return self._transaction.folder
 
     def commit(self, tensors: Mapping[str, TensorInfo], written: Sequence[Written]) -> None:
@@ -40,7 +47,7 @@ class Publisher:
                 strategy.build_index(summary),
                 next(common for _, common in written if isinstance(common, Checksum)),
                 strategy.build_dcp_metadata(summary),
-                self._foreign_files(),
+                self._foreign_files,
             )
 
         self._watch.run(work)

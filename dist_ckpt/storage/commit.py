@@ -15,6 +15,7 @@ from ..errors import (
     CheckpointingException,
     CheckpointStorageError,
 )
+from .peek import peek
 from .record import (
     CLAIM,
     COMMON,
@@ -43,9 +44,9 @@ _unfinished_lock = threading.Lock()
 
 def write_common(store: Store, archive: Sequence[Bytes]) -> Checksum:
     """Write the common state into a save's folder: its own copy, and the one for Megatron."""
-    for name in (COMMON, DRAFT + COMMON):
+    for name in (COMMON,) if store.has_atomic_put else (COMMON, DRAFT + COMMON):
         with store.create(name) as file:
-            file.write(archive)
+            file.write(archive, stable=True)
     return Checksum.of(archive)
 
 
@@ -60,9 +61,8 @@ class Transaction:
         self._may_be_current = False
 
     def begin(self) -> None:
-        self._check_destination()
-        with _unfinished_lock:
-            _unfinished.add(self.folder)
+        self._check_destination(self._store)
+        self._register()
         # Leftovers may be what fills the disk, so they go first, if we can tell them for sure.
         if self._readable_record() or not self._holds(METADATA, COMMON, MARKER):
             self._sweep()
@@ -74,14 +74,14 @@ class Transaction:
         index: bytes,
         common: Checksum,
         dcp_metadata: bytes,
-        replaces: Sequence[str],
+        foreign_files: Callable[[], Sequence[str]],
     ) -> None:
         """Publish the save, all of whose data is durable. If this raises, what was there stays."""
         store = self._store
         previous = self._readable_record()
         checksums = (Checksum.of([index]), common, Checksum.of([dcp_metadata]))
-        record = Record(saved, self.folder, *checksums, tuple(replaces))
-        self._check_destination()
+        record = Record(saved, self.folder, *checksums, () if previous else tuple(foreign_files()))
+        self._check_destination(store)
         store.write_bytes(self._own(INDEX), index)
         store.write_bytes(self._own(DRAFT + MARKER), encode_marker(saved))
         store.write_bytes(self._own(DRAFT + METADATA), dcp_metadata + encode_record(record))
@@ -114,25 +114,36 @@ class Transaction:
     def _own(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
-    def _holds(self, *names: str) -> bool:
-        return any(self._store.size(name) is not None for name in names)
+    def _register(self) -> None:
+        with _unfinished_lock:
+            _unfinished.add(self.folder)
 
-    def _readable_record(self) -> Record | None:
+    def _other_folders(self, store: Store) -> list[str]:
+        folders = save_folders(store)
+        with _unfinished_lock:
+            return [folder for folder in folders if folder not in _unfinished]
+
+    def _holds(self, *names: str, store: Store | None = None) -> bool:
+        return any((store or self._store).size(name) is not None for name in names)
+
+    def _readable_record(self, store: Store | None = None) -> Record | None:
         try:
-            return current_record(self._store)
+            return current_record(store or peek(self._store, METADATA))
         except CheckpointStorageError:
             raise
         except CheckpointingException:
             return None  # Damaged or too new, which is no reason to refuse to replace it.
 
-    def _check_destination(self) -> None:
-        if not self._overwrite and (self._holds(METADATA, MARKER) or self._readable_record()):
+    def _check_destination(self, store: Store) -> None:
+        if not self._overwrite and (
+            self._holds(METADATA, MARKER, store=store) or self._readable_record(store)
+        ):
             raise CheckpointExistsError(
                 f"{self._store.path()} already holds a checkpoint; overwrite=True replaces it"
             )
-        if not self._holds(METADATA) and not save_folders(self._store):
+        if not self._holds(METADATA, store=store) and not save_folders(store):
             try:
-                read_marker(self._store)
+                read_marker(store)
             except CheckpointCorruptError:
                 raise CheckpointExistsError(
                     f"{self._store.path(MARKER)} belongs to no checkpoint, and saving would "
@@ -205,9 +216,7 @@ class Transaction:
         """
         store = self._store
         try:
-            folders = save_folders(store)
-            with _unfinished_lock:
-                others = [folder for folder in folders if folder not in _unfinished]
+            others = self._other_folders(store)
             first_look = current_record(store) if others else None
             keep = {first_look.folder} if first_look else set()
             for folder in others:
@@ -222,4 +231,7 @@ class Transaction:
             if self._may_be_current:
                 store.delete(self._own(CLAIM))
         except CheckpointingException as error:
-            self.warnings.append(f"Files of an earlier save were left behind: {error}")
+            self._note_leftovers(error)
+
+    def _note_leftovers(self, error: Exception) -> None:
+        self.warnings.append(f"Files of an earlier save were left behind: {error}")

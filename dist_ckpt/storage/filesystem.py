@@ -14,8 +14,8 @@ from fsspec.core import url_to_fs
 from fsspec.spec import AbstractBufferedFile
 
 from ..errors import CheckpointCorruptError, CheckpointStorageError, describe
-from .remote import Failure, RemoteStore, Result, scatter
-from .store import Bytes, FileWriter, MissingFileError, checked_name
+from .remote import Failure, RemoteStore, Result
+from .store import Bytes, FileWriter, MissingFileError, checked_name, scatter
 
 log = logging.getLogger("dist_ckpt")
 
@@ -158,10 +158,7 @@ class _Writer:
 
 def _connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     *outer, last = (link.partition("://")[0] for link in url.split("::"))
-    if not outer:
-        connected: tuple[Any, str] = url_to_fs(url, **(_NO_CACHES | dict(options)))
-        return connected
     # Each link of a chain has its own options, under its protocol's name.
     links = {link: _NO_CACHES | options.get(link, {}) for link in (*outer, last)}
-    connected = url_to_fs(url, **(dict(options) | links))
-    return connected
+    fs, root = url_to_fs(url, **({**options, **links} if outer else {**_NO_CACHES, **options}))
+    return fs, root

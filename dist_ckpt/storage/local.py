@@ -28,6 +28,9 @@ class LocalStore(Store):
     def path(self, name: str = "") -> str:
         return os.path.join(self._root, checked_name(name)) if name else self._root
 
+    def parent(self) -> Store | None:
+        return None if self._root == "/" else LocalStore(os.path.dirname(self._root))
+
     @contextmanager
     def create(self, name: str, size_hint: int = 0) -> Iterator[FileWriter]:
         path = self.path(name)

@@ -7,13 +7,13 @@ import itertools
 import random
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
 from ..errors import CheckpointingException, CheckpointStorageError, describe
-from .store import Bytes, Store, Supervisor, checked_name
+from .store import Store, Supervisor, checked_name
 from .urls import scrubbed, shown
 
 Result = TypeVar("Result")
@@ -35,9 +35,11 @@ class _Health:
 
     has_answered: bool = False
     failing_since: float | None = None
+    last_failure: float = 0.0
 
 
 class RemoteStore(Store):
+    is_remote = True
     request_bytes = 8 << 20
     gap_bytes = 256 << 10
 
@@ -52,6 +54,12 @@ class RemoteStore(Store):
 
     def address(self) -> str:
         return self._url
+
+    def parent(self) -> Store | None:
+        if "/" not in self._shown.rpartition("://")[2]:
+            return None
+        start, _, end = self._url.rpartition(f"/{self._shown.rpartition('/')[2]}")
+        return type(self)(start + end.lstrip("/"), self._options)
 
     def supervised_by(self, supervisor: Supervisor) -> Store:
         twin = copy.copy(self)
@@ -68,6 +76,8 @@ class RemoteStore(Store):
         health, supervisor = self._health, self._supervisor
         patience = min(_LONGEST_PATIENCE, supervisor.timeout / 2 if supervisor else 30.0)
         since = time.monotonic()
+        if since - health.last_failure > 2 * _LONGEST_PAUSE:
+            health.failing_since = None
         for count in itertools.count(1):
             if supervisor and not is_cleanup:
                 supervisor.note_progress()
@@ -83,7 +93,7 @@ class RemoteStore(Store):
             if failure is Failure.FINAL:
                 break
             # The cleanup after an outage does not wait through a second one.
-            now = time.monotonic()
+            now = health.last_failure = time.monotonic()
             health.failing_since = health.failing_since or now
             since = min(since, health.failing_since)
             # Every call begins by looking, so a write cannot be going to a mistyped address.
@@ -104,16 +114,3 @@ class RemoteStore(Store):
 
 # Not the module's generator: a retry must not change the trainer's random numbers.
 _jitter = random.SystemRandom()
-
-
-def scatter(pieces: Iterable[Bytes], buffers: Sequence[memoryview]) -> None:
-    """Copy consecutive pieces into consecutive buffers, which have room for them."""
-    remaining, room = iter(buffers), memoryview(bytearray())
-    for piece in pieces:
-        data = memoryview(piece)
-        while data:
-            while not room:
-                room = next(remaining)
-            count = min(len(data), len(room))
-            room[:count] = data[:count]
-            room, data = room[count:], data[count:]

@@ -14,9 +14,9 @@ from fsspec.config import conf as fsspec_defaults
 
 from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
 from .parts import MOST_PARTS, Body, PartWriter, part_size
-from .remote import Failure, RemoteStore, scatter
+from .remote import Failure, RemoteStore
 from .s3_client import check_options, classify, client_for, error_code
-from .store import Bytes, FileWriter, Head, MissingFileError, checked_name
+from .store import Bytes, FileWriter, Head, MissingFileError, checked_name, scatter
 from .urls import LOGIN
 from .watch import run_parallel, run_together
 

@@ -55,6 +55,8 @@ class Store(ABC):
     # How many reads or small writes, and how many large files, are worth having under way at once.
     concurrency = 2
     file_streams = 2
+    # Whether every request takes a round trip over a network.
+    is_remote = False
     # Whether it has `put`, and so commits without rename.
     has_atomic_put = False
 
@@ -112,11 +114,23 @@ class Store(ABC):
         size = self.size(name)
         if size is None:
             return None
-        return Head(size, self.read_bytes(name, 0, min(size, length)), None)
+        data = bytearray(min(size, length))
+        self.read_into(name, 0, [memoryview(data)])
+        return Head(size, bytes(data), None)
+
+    def take_tuning(self, store: Store) -> None:
+        """For a view of another store."""
+        self.request_bytes, self.gap_bytes = store.request_bytes, store.gap_bytes
+        self.concurrency, self.file_streams = store.concurrency, store.file_streams
+        self.is_remote, self.has_atomic_put = store.is_remote, store.has_atomic_put
 
     def address(self) -> str:
         """What opens this store in another process. It may hold credentials: never show it."""
         return self.path()
+
+    def parent(self) -> Store | None:
+        """The store of the folder that holds this location, if there is one."""
+        return None
 
     def supervised_by(self, supervisor: Supervisor) -> Store:
         """The same store, retrying only while `supervisor` waits."""
@@ -163,6 +177,19 @@ def read_pieces(store: Store, name: str, length: int | None = None) -> Iterator[
     end = store.existing_size(name) if length is None else length
     for offset in range(0, end, _PIECE_BYTES):
         yield store.read_bytes(name, offset, min(_PIECE_BYTES, end - offset))
+
+
+def scatter(pieces: Iterable[Bytes], buffers: Sequence[memoryview]) -> None:
+    """Copy consecutive pieces into consecutive buffers, which have room for them."""
+    remaining, room = iter(buffers), memoryview(bytearray())
+    for piece in pieces:
+        data = memoryview(piece)
+        while data:
+            while not room:
+                room = next(remaining)
+            count = min(len(data), len(room))
+            room[:count] = data[:count]
+            room, data = room[count:], data[count:]
 
 
 def checked_name(name: object) -> str:

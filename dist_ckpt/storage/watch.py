@@ -91,12 +91,18 @@ class WatchedStore(Store):
 
     def __init__(self, store: Store, watch: Watch, folder: str) -> None:
         self._store, self._watch, self._folder = store, watch, folder
-        self.request_bytes, self.gap_bytes = store.request_bytes, store.gap_bytes
-        self.concurrency, self.file_streams = store.concurrency, store.file_streams
-        self.has_atomic_put = store.has_atomic_put
+        self.take_tuning(store)
 
     def within(self, folder: str) -> WatchedStore:
         return WatchedStore(self._store, self._watch, self._name(folder))
+
+    def as_file(self) -> tuple[WatchedStore, str] | None:
+        """If the location is a file: the folder that holds it, and its name there."""
+        if self._folder or (parent := self._store.parent()) is None:
+            return None
+        folder = WatchedStore(parent.supervised_by(self._watch), self._watch, "")
+        name = self.path().rpartition("/")[2]
+        return (folder, name) if name not in ("", "..") and folder.size(name) is not None else None
 
     def path(self, name: str = "") -> str:
         return self._store.path(self._name(name))

@@ -11,6 +11,7 @@ from dist_ckpt.plugins.reading import CheckpointReader, ReadJob
 from dist_ckpt.storage.ranged import Extent, RangeReader, Slab
 from dist_ckpt.storage.record import INDEX
 from dist_ckpt.storage.store import MissingFileError, Store
+from dist_ckpt.storage.watch import run_parallel
 
 from .index import Index
 
@@ -40,14 +41,16 @@ class IndexReader(CheckpointReader):
     def read(self, job: ReadJob) -> None:
         ranges = RangeReader(self._store, self._thread_count, job.memory_budget, job.verify)
         by_chunk = defaultdict(list)
+        by_file: dict[str, Extent] = {}
         for read in job.tensors:
             by_chunk[read.key, read.chunk_index].append(read)
         with parsing(self._store.path(INDEX)):
             for (key, number), reads in by_chunk.items():
                 extent, data_start = self._index.tensor_chunk(key, number)
-                self._check_file(extent)
+                by_file.setdefault(extent.file, extent)
                 slabs = [s for read in reads for s in read.slabs(data_start, ranges.slab_bytes)]
                 ranges.add(extent, slabs)
+            run_parallel(self._check_file, list(by_file.values()), self._thread_count)
             for wanted in job.objects:
                 extent = self._index.object_extent(wanted.key)
                 self._check_file(extent)

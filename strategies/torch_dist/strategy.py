@@ -32,7 +32,8 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         backend: The name that the checkpoint records.
         version: The version that the checkpoint records.
         keep_only_main_replica: Has no effect: every byte is stored once in any case.
-        thread_count: Writer threads on each rank. Each writes one file.
+        thread_count: Writer threads on each rank. Each writes one file. By default as many as
+            suit the store, which is 2 on a disk.
         cached_metadata: Has no effect: plans are always cached, and checked before reuse.
         separation_hint: Keys that begin with this go to files of their own, named after it.
         per_thread_copy_ahead: The most bytes of device or non-contiguous data that a thread
@@ -45,7 +46,7 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         backend: str = BACKEND,
         version: int = VERSION,
         keep_only_main_replica: bool = True,
-        thread_count: int = 2,
+        thread_count: int | None = None,
         cached_metadata: bool = False,
         separation_hint: str | None = None,
         *,
@@ -55,14 +56,14 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         if backend == BACKEND and version != VERSION:
             raise CheckpointingException(f"{BACKEND} has only version {VERSION}, not {version!r}")
         super().__init__(backend, version)
-        self.thread_count = _positive("thread_count", thread_count)
+        self.thread_count = _thread_count(thread_count)
         self.per_thread_copy_ahead = _positive("per_thread_copy_ahead", per_thread_copy_ahead)
         self.separation_hint = separation_hint
         self.spread_replicas = spread_replicas
 
     def write(self, job: WriteJob) -> list[DataFile]:
         chunks: list[Chunk] = [*job.tensors, *job.objects]
-        groups = {"": chunks}
+        groups, threads = {"": chunks}, self.thread_count or job.store.file_streams
         if hint := self.separation_hint:
             groups[""] = [chunk for chunk in chunks if not chunk.key.startswith(hint)]
             prefix = re.sub(r"[^\w.-]", "_", hint)
@@ -70,12 +71,12 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         files = [
             (f"{prefix}__{job.rank}_{number}.distcp", part)
             for prefix, group in groups.items()
-            for number, part in enumerate(_divide(group, self.thread_count))
+            for number, part in enumerate(_divide(group, threads))
         ]
         return run_parallel(
             lambda file: write_data_file(job.store, *file, self.per_thread_copy_ahead),
             files,
-            self.thread_count,
+            threads,
         )
 
     def build_index(self, summary: SaveSummary) -> bytes:
@@ -86,26 +87,33 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
 
 
 class TorchDistLoadShardedStrategy(LoadShardedStrategy):
-    """Reads our torch_dist checkpoints, Megatron's and DCP's, on `thread_count` threads."""
+    """Reads our torch_dist checkpoints, Megatron's and DCP's, on `thread_count` threads.
 
-    def __init__(self, *, thread_count: int = 2) -> None:
+    By default there are as many as suit the store, which is 2 on a disk.
+    """
+
+    def __init__(self, *, thread_count: int | None = None) -> None:
         super().__init__(BACKEND, VERSION)
-        self.thread_count = _positive("thread_count", thread_count)
+        self.thread_count = _thread_count(thread_count)
 
     # The readers are imported late: they need torch, which a process that only writes does not.
 
     def open(self, store: Store, index: bytes) -> CheckpointReader:
         from .reader import IndexReader
 
-        return IndexReader(store, index, self.thread_count)
+        return IndexReader(store, index, self.thread_count or store.concurrency)
 
     def detect(self, store: Store) -> bool:
-        return store.size(METADATA) is not None
+        return any(store.size(name) is not None for name in (METADATA, f"__0{METADATA}"))
 
     def open_foreign(self, store: Store) -> ForeignReader:
         from .foreign import DcpReader
 
-        return DcpReader(store, self.thread_count)
+        return DcpReader(store, self.thread_count or store.concurrency)
+
+
+def _thread_count(value: int | None) -> int | None:
+    return None if value is None else _positive("thread_count", value)
 
 
 def _positive(name: str, value: int) -> int:

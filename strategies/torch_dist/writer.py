@@ -17,11 +17,13 @@ from .index import DataFile, Item, block_size
 _BATCH_BYTES = 1 << 20
 # Copying a staged piece this small is cheaper than a system call of its own.
 _SMALL_PIECE_BYTES = 64 << 10
+_ROUGH_FRAME_BYTES = 1 << 10
 
 
 def write_data_file(store: Store, name: str, chunks: Sequence[Chunk], copy_ahead: int) -> DataFile:
     items = []
-    with store.create(name) as file:
+    size_hint = sum(chunk.nbytes for chunk in chunks) + _ROUGH_FRAME_BYTES * len(chunks)
+    with store.create(name, size_hint) as file:
         stream = _ItemStream(file)
         for chunk in chunks:
             offset, first_crc = stream.position, len(stream.crcs)
@@ -51,6 +53,7 @@ class _ItemStream:
         self.crcs = array("I")
         self._file = file
         self._batch: list[Bytes] = []
+        self._stable = True
         self._flushed = 0
         self._block = self._room = 0
 
@@ -71,8 +74,15 @@ class _ItemStream:
                 self._room = self._block
         self._add(data)
 
+    def append_staged(self, data: Bytes) -> None:
+        """Its memory may be reused once this returns."""
+        self._stable = False
+        self.append(data)
+        self.flush()
+        self._stable = True
+
     def flush(self) -> None:
-        self._file.write(self._batch)
+        self._file.write(self._batch, stable=self._stable)
         self._batch, self._flushed = [], self.position
 
     def _add(self, data: Bytes) -> None:
@@ -92,5 +102,4 @@ def _append_chunk(stream: _ItemStream, chunk: Chunk, copy_ahead: int) -> None:
         elif chunk.nbytes <= min(_SMALL_PIECE_BYTES, copy_ahead):
             stream.append(bytes(piece))
         else:
-            stream.append(piece)
-            stream.flush()
+            stream.append_staged(piece)

@@ -1,0 +1,154 @@
+"""The commit rule for a store that has no rename, but replaces a whole file atomically.
+
+Two orders of steps keep one job from deleting a save that another job commits:
+
+- A commit writes its index, then checks its claim. A new save deletes the other claims, then looks
+  for their indexes. A folder without one can never be committed, and goes at once.
+- A commit notes the version of METADATA, checks its claim, then replaces that version only. So
+  once the new save is committed, no folder whose claim it deleted can be, and they all go.
+
+Steps that do not depend on each other share a round trip.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from ..errors import CheckpointingException, CheckpointStorageError
+from .commit import Transaction
+from .peek import Peek
+from .record import (
+    CLAIM,
+    COMMON,
+    INDEX,
+    MARKER,
+    METADATA,
+    Format,
+    Record,
+    encode_marker,
+    encode_record,
+)
+from .store import Bytes, Checksum
+from .watch import run_parallel, run_together
+
+
+class BucketTransaction(Transaction):
+    def begin(self) -> None:
+        top = Peek(self._store, (METADATA, MARKER, COMMON), listing=True)
+        self._check_destination(top)
+        self._register()
+        self._earlier = self._other_folders(top)
+        current = self._readable_record(top)
+        is_known = current is not None or not self._holds(METADATA, MARKER, COMMON, store=top)
+        others = [name for name in self._earlier if not current or name != current.folder]
+        withdraw = partial(self._withdraw, may_delete=is_known)
+        run_together(
+            partial(self._store.put, self._own(CLAIM), b""),
+            partial(run_parallel, withdraw, others, self._store.concurrency),
+        )
+
+    def commit(
+        self,
+        saved: Format,
+        index: bytes,
+        common: Checksum,
+        dcp_metadata: bytes,
+        foreign_files: Callable[[], Sequence[str]],
+    ) -> None:
+        store = self._store
+        top, _ = run_together(
+            partial(Peek, store, (METADATA, MARKER, self._own(COMMON))),
+            partial(store.write_bytes, self._own(INDEX), index),
+        )
+        is_empty = not self._holds(METADATA, MARKER, store=top)
+        if not is_empty:
+            self._check_destination(top)
+        previous = None if is_empty else self._readable_record(top)
+        replaces = () if previous or is_empty else tuple(foreign_files())
+        checksums = (Checksum.of([index]), common, Checksum.of([dcp_metadata]))
+        record = Record(saved, self.folder, *checksums, replaces)
+        if store.size(self._own(CLAIM)) is None:
+            raise self._displaced()
+        self._publish(dcp_metadata + encode_record(record), top)
+        folders = {*self._earlier, *([previous.folder] if previous else ())}
+        files = [self._own(CLAIM), *replaces, *(previous.replaces if previous else ())]
+        run_together(
+            partial(self._serve_megatron, saved, top),
+            partial(self._clear, store.delete, sorted(folders)),
+            partial(self._clear, store.delete_file, files),
+        )
+
+    def _withdraw(self, folder: str, may_delete: bool) -> None:
+        """Take another save's claim away, and its files too if it has not begun to commit."""
+        try:
+            self._store.delete_file(f"{folder}/{CLAIM}")
+        except CheckpointStorageError as error:
+            self._earlier.remove(folder)  # It could still commit, so its files must stay.
+            self._note_leftovers(error)
+            return
+        if may_delete and not self._holds(f"{folder}/{INDEX}"):
+            self._clear(self._store.delete, [folder])
+
+    def _publish(self, metadata: bytes, before: Peek) -> None:
+        store, version = self._store, before.version(METADATA)
+        marker = None
+        if self._holds(MARKER, store=before):
+            marker = before.read_bytes(MARKER)
+        failure: CheckpointStorageError | None = None
+        try:
+            # Megatron reads two files in turn. Without the marker it sees none, rather than a mix.
+            if marker is not None:
+                store.delete_file(MARKER)
+            self._may_be_current = True
+            if store.put(METADATA, metadata, version):
+                return
+        except CheckpointStorageError as error:
+            failure = error  # The request may yet arrive, so the save's files stay.
+        try:
+            now = Peek(store, [METADATA])
+            if self._is_ours(now):  # Only the reply was lost.
+                return
+            if now.version(METADATA) != version:
+                self._may_be_current = False
+            elif failure is None:  # This server refuses conditions that hold.
+                store.put(METADATA, metadata)
+                return
+            elif marker is not None:
+                store.put(MARKER, marker)
+        except CheckpointStorageError as error:
+            raise CheckpointStorageError(
+                f"{failure or error}. {store.path()} holds either the previous state or the new "
+                "one, whole"
+            ) from error
+        if failure and now.version(METADATA) == version:
+            raise failure
+        try:
+            self._check_still_current()  # We may have taken the other job's marker away.
+        finally:
+            self._check_destination(now)
+        raise self._displaced()
+
+    def _is_ours(self, top: Peek) -> bool:
+        record = self._readable_record(top)
+        return record is not None and record.folder == self.folder
+
+    def _serve_megatron(self, saved: Format, top: Peek) -> None:
+        try:
+            self._store.put(COMMON, top.read_bytes(self._own(COMMON)))
+            self._store.put(MARKER, encode_marker(saved))
+        except CheckpointingException as error:
+            self.warnings.append(
+                f"The save is committed, but Megatron will not find it until it is saved again: "
+                f"{error}"
+            )
+        self._check_still_current()
+
+    def _put(self, name: str, pieces: Iterable[Bytes]) -> None:
+        self._store.put(name, b"".join(pieces))
+
+    def _clear(self, delete: Callable[[str], None], names: Sequence[str]) -> None:
+        try:
+            run_parallel(delete, names, self._store.concurrency)
+        except CheckpointingException as error:
+            self._note_leftovers(error)
