@@ -48,7 +48,7 @@ def check_is_distributed_checkpoint(
         return False
     watch = watch_location(checkpoint_dir, storage_options)
     try:
-        watch.run(lambda: opening.locate(watch.store, verify=False))
+        watch.run(lambda: opening.locate(watch.store, verify=False, distributed_only=True))
     except CheckpointNotFoundError:
         return False
     except (CheckpointStorageError, CheckpointTimeoutError):

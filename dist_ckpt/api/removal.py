@@ -41,6 +41,10 @@ def remove_sharded_tensors(
             "finalize it on all ranks first"
         )
     checkpoint = open_checkpoint(watch)
+    if folder := checkpoint.located.folder:
+        inner = f"{watch.store.address().rstrip('/')}/{folder}"
+        remove_sharded_tensors(inner, key_prefix, storage_options=storage_options)
+        return
     reader = checkpoint.reader
     if isinstance(reader, ForeignReader) and not reader.can_be_rewritten():
         raise CheckpointingException(

@@ -44,14 +44,15 @@ class TensorRead:
             else:  # The copy is writable and aligned, which torch needs.
                 target(memoryview(bytearray(memory[start : start + length])))
 
-    def fill_values(self, values: torch.Tensor) -> None:
-        """Take the region from a tensor of the region's shape."""
-        if values.shape != self.region.sizes:
+    def fill_values(self, values: torch.Tensor, part: Box | None = None) -> None:
+        """Take the region, or one of the parts that make it up, from a tensor of that shape."""
+        region = self.region if part is None else part
+        if values.shape != region.sizes:
             raise CheckpointCorruptError(
-                f"Region {self.region} of {self.key!r} cannot hold shape {tuple(values.shape)}"
+                f"Region {region} of {self.key!r} cannot hold shape {tuple(values.shape)}"
             )
         self._filled = True
-        copy_values(self._destination.view(self.region), values)
+        copy_values(self._destination.view(region), values)
 
     def check_filled(self) -> None:
         if not self._filled:

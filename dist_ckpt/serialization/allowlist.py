@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from ..memory import find_dtype
+from .references import StorageRef, TensorRef
 
 
 class StorageType(NamedTuple):
@@ -26,7 +27,7 @@ class StorageType(NamedTuple):
 
 
 class Storage(NamedTuple):
-    data: torch.Tensor  # bytes
+    data: torch.Tensor | StorageRef  # The bytes, or what stands for them.
     dtype: torch.dtype
 
 
@@ -44,6 +45,11 @@ STORAGE_TYPES = {
     "DoubleStorage": torch.float64,
     "ComplexFloatStorage": torch.complex64,
     "ComplexDoubleStorage": torch.complex128,
+    "QInt8Storage": torch.int8,
+    "QUInt8Storage": torch.uint8,
+    "QUInt4x2Storage": torch.uint8,
+    "QUInt2x4Storage": torch.uint8,
+    "QInt32Storage": torch.int32,
 }
 
 
@@ -56,21 +62,28 @@ def _tensor_v3(
     hooks: object,
     dtype: torch.dtype,
     flags: dict[str, bool] | None = None,
-) -> torch.Tensor:
+) -> torch.Tensor | TensorRef:
+    conj, neg = (bool(flags and flags.get(name)) for name in ("conj", "neg"))
+    if isinstance(storage.data, StorageRef):
+        return TensorRef(storage.data, dtype, offset, tuple(size), tuple(stride), conj, neg)
     if 0 in size:
         tensor = torch.empty(size, dtype=dtype, device="cpu")
     else:
         whole = len(storage.data) - len(storage.data) % dtype.itemsize
         # Unlike set_, as_strided refuses to reach beyond the storage.
         tensor = storage.data[:whole].view(dtype).as_strided(size, stride, offset)
-    if flags and flags.get("conj"):
+    if conj:
         tensor = tensor.conj()
-    if flags and flags.get("neg"):
+    if neg:
         tensor = tensor.neg()
     return tensor.detach().requires_grad_(requires_grad)
 
 
-def _tensor_v2(storage: Storage, *args: Any) -> torch.Tensor:
+def _tensor_v1(storage: Storage, offset: int, size: Any, stride: Any) -> torch.Tensor | TensorRef:
+    return _tensor_v2(storage, offset, size, stride, False, None)
+
+
+def _tensor_v2(storage: Storage, *args: Any) -> torch.Tensor | TensorRef:
     offset, size, stride, requires_grad, hooks, *flags = args
     return _tensor_v3(storage, offset, size, stride, requires_grad, hooks, storage.dtype, *flags)
 
@@ -121,6 +134,13 @@ def check_call(function: Any, args: Any) -> None:
     sized = function is bytes or function is bytearray
     if any(isinstance(arg, int) if sized else isinstance(arg, range) for arg in args):
         raise ValueError("the pickle asks for memory that its own bytes do not fill")
+    if isinstance(function, type) and function in _VALUE_CLASSES:
+        # These would expand a view, a huge exponent or a much repeated container.
+        kinds = _VALUE_CLASSES[function]
+        if not all(type(arg) in kinds for arg in args) or (
+            function is fractions.Fraction and any("e" in str(arg).lower() for arg in args)
+        ):
+            raise ValueError(f"the pickle calls {function.__name__} as no pickler does")
 
 
 _CLASSES: tuple[type, ...] = (
@@ -131,6 +151,15 @@ _CLASSES: tuple[type, ...] = (
     *(decimal.Decimal, fractions.Fraction, argparse.Namespace, types.SimpleNamespace, io.BytesIO),
     *(torch.Size, torch.device, torch.Generator, torch.Tensor, np.dtype, np.ndarray),
 )
+# What picklers pass to the classes that convert or iterate over their arguments.
+_VALUE_CLASSES: dict[type, tuple[type, ...]] = {
+    **dict.fromkeys((bool, int, float, str, list, tuple, dict), ()),
+    **dict.fromkeys((bytes, bytearray), (bytes, str)),
+    **dict.fromkeys((set, frozenset, collections.OrderedDict, torch.Size), (list, tuple)),
+    collections.deque: (list, tuple, int, type(None)),
+    collections.Counter: (dict,),
+    fractions.Fraction: (int, str),
+}
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
 _NUMPY_CORES = ("numpy.core", "numpy._core")
 
@@ -144,12 +173,18 @@ _ALLOWED: dict[str, Any] = {
     **{f"torch.{name}": StorageType(dtype) for name, dtype in STORAGE_TYPES.items()},
     "_codecs.encode": _latin1,
     "torch.storage.UntypedStorage": StorageType(torch.uint8),
+    "torch._utils._rebuild_tensor": _tensor_v1,
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._tensor._rebuild_from_type_v2": _tensor_of_type,
 }
+
+
+def is_tensor_builder(function: object) -> bool:
+    builders = (_tensor_v1, _tensor_v2, _tensor_v3, _parameter, _tensor_of_type)
+    return any(function is builder for builder in builders)
 
 
 def resolve(module: str, name: str) -> Any | None:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import _compat_pickle
+import argparse
 import enum
+import gc
 import io
 import pickle
 import types
+from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -15,9 +18,18 @@ import torch
 
 from ..errors import parsing
 from ..memory import allocate
-from .allowlist import Storage, StorageType, check_call, resolve
+from .allowlist import Storage, StorageType, check_call, is_tensor_builder, resolve
 from .archive import PICKLE, Archive
-from .placeholder import placeholder_class
+from .limits import MAX_NESTING, checked_numbers
+from .placeholder import Placeholder, placeholder_class
+from .references import StorageRef
+
+_NESTING = (
+    *(dict, list, tuple, set, frozenset, deque),
+    *(argparse.Namespace, types.SimpleNamespace, Placeholder),
+)
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
+_SHARED_ELEMENTS = 1 << 24
 
 
 def _python3_name(module: str, name: str) -> tuple[str, str]:
@@ -27,6 +39,8 @@ def _python3_name(module: str, name: str) -> tuple[str, str]:
 
 
 _Step = Callable[[Any], None]
+# A storage's bytes by key; None leaves them unread, and makes its tensors `TensorRef`s.
+StorageBytes = Callable[[str], torch.Tensor | None]
 
 
 def _guarded(check: _Step, *opcodes: bytes) -> dict[int, _Step]:
@@ -37,13 +51,31 @@ def _guarded(check: _Step, *opcodes: bytes) -> dict[int, _Step]:
     return {opcode[0]: partial(step, opcode[0]) for opcode in opcodes}
 
 
+def _followed(check: _Step, *opcodes: bytes) -> dict[int, _Step]:
+    def step(opcode: int, unpickler: Any) -> None:
+        pickle._Unpickler.dispatch[opcode](unpickler)
+        check(unpickler)
+
+    return {opcode[0]: partial(step, opcode[0]) for opcode in opcodes}
+
+
 class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard an opcode.
     stack: list[Any]
+    read: Callable[[int], bytes]
 
-    def __init__(self, data: bytes, storage_bytes: Callable[[str], torch.Tensor]) -> None:
+    def __init__(self, data: bytes, storage_bytes: StorageBytes) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
         self._storage_bytes = storage_bytes
         self.unknown: set[str] = set()
+        self.unread: dict[str, StorageRef] = {}
+        self._most_elements = len(data) + _SHARED_ELEMENTS
+        # By id, each tuple of tuples with its depth, and its elements counted as a tree.
+        self._tuples: dict[int, tuple[int, int, object]] = {}
+
+    def load(self) -> Any:
+        value = super().load()
+        _check_nesting(value)
+        return value
 
     def find_class(self, module: str, name: str) -> Any:
         module, name = _python3_name(module, name)
@@ -63,9 +95,19 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
         return self.find_class(owner.__module__, f"{owner.__qualname__}.{name}")
 
     def persistent_load(self, pid: Any) -> Storage:
-        _, kind, key, *_ = pid
-        dtype = kind.dtype if isinstance(kind, StorageType) else torch.uint8
-        return Storage(self._storage_bytes(key), dtype)
+        if type(pid) is tuple and pid[0] == "module":
+            raise ValueError("it holds a pickled module; save the module's state_dict() instead")
+        _, kind, key, _, count, *view = pid
+        if not isinstance(kind, StorageType) or not isinstance(key, str) or any(view):
+            raise ValueError("it names a storage of an unknown kind")
+        data = self._storage_bytes(key)
+        if data is not None:
+            return Storage(data, kind.dtype)
+        checked_numbers((count,))
+        reference = StorageRef(key, count, count * kind.dtype.itemsize)
+        if self.unread.setdefault(key, reference).nbytes != reference.nbytes:
+            raise ValueError(f"it gives the storage {key!r} two sizes")
+        return Storage(self.unread[key], kind.dtype)
 
     def _check_build(self) -> None:
         if isinstance(self.stack[-2], type | enum.Enum | types.FunctionType | types.MethodType):
@@ -78,6 +120,23 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
         function, args, keywords = self.stack[-3:]
         check_call(function, [*args, *keywords.values()])
 
+    def _check_tuple(self) -> None:
+        """Hashing a tuple recurses without a limit, and through shared parts again and again."""
+        made = self.stack[-1]
+        if tuple in map(type, made):
+            inner = [self._tuples.get(id(x), (1, len(x))) for x in made if type(x) is tuple]
+            depth, count = 1 + max(x[0] for x in inner), len(made) + sum(x[1] for x in inner)
+            if depth > MAX_NESTING:
+                raise ValueError(_TOO_DEEP)
+            if count > self._most_elements:
+                raise ValueError("its tuples repeat one another absurdly often")
+            self._tuples[id(made)] = (depth, count, made)
+
+    def _load_bytearray(self) -> None:
+        """The original allocates the stated length before it reads."""
+        length = int.from_bytes(self.read(8), "little")
+        self.stack.append(bytearray(self.read(min(length, self._most_elements))))
+
     def _refuse(self) -> None:
         raise ValueError("the pickle uses an opcode that Python 3 does not write")
 
@@ -87,13 +146,44 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
         **_guarded(_check_call, pickle.REDUCE, pickle.NEWOBJ),
         **_guarded(_check_call_with_keywords, pickle.NEWOBJ_EX),
         **_guarded(_refuse, pickle.INST, pickle.OBJ, pickle.EXT1, pickle.EXT2, pickle.EXT4),
+        **_followed(_check_tuple, pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3),
+        pickle.BYTEARRAY8[0]: _load_bytearray,
     }
 
 
-def unpickle(data: bytes, storage_bytes: Callable[[str], torch.Tensor]) -> tuple[Any, set[str]]:
+def _check_nesting(value: Any) -> None:
+    """Whoever prints or copies a value recurses into it."""
+    level, seen = [value], set()
+    for _ in range(MAX_NESTING + 1):
+        fresh = {id(x): x for x in level if isinstance(x, _NESTING) and id(x) not in seen}
+        if not fresh:
+            return
+        seen.update(fresh)
+        level = gc.get_referents(*fresh.values())
+    raise ValueError(_TOO_DEEP)
+
+
+def unpickle(data: bytes, storage_bytes: StorageBytes) -> tuple[Any, set[str]]:
     """The value, and the names of the globals that became placeholders."""
     unpickler = _ValueUnpickler(data, storage_bytes)
     return unpickler.load(), unpickler.unknown
+
+
+class _SkeletonUnpickler(_ValueUnpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        # Other classes may want real tensors for their state.
+        if isinstance(found, type):
+            harmless = issubclass(found, dict | list | tuple | torch.Tensor)
+        else:
+            harmless = not callable(found) or is_tensor_builder(found)
+        return found if harmless else placeholder_class(module, name)
+
+
+def unpickle_skeleton(data: bytes) -> tuple[Any, dict[str, StorageRef]]:
+    """A pickle's containers, with a `TensorRef` for each tensor; and all storages that it names."""
+    unpickler = _SkeletonUnpickler(data, lambda key: None)
+    return unpickler.load(), unpickler.unread
 
 
 class Decoder:
@@ -117,21 +207,3 @@ class Decoder:
             value, unknown = unpickle(archive.read(PICKLE), storage_bytes)
         self.unknown |= unknown
         return value
-
-
-class _OutlineUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch", "Size"):
-            return tuple
-        allowed = resolve(module, name) if module.partition(".")[0] == "torch" else None
-        if isinstance(allowed, torch.dtype | StorageType):
-            return allowed
-        return placeholder_class(module, name)
-
-    def persistent_load(self, pid: Any) -> Any:
-        return pid
-
-
-def unpickle_outline(data: bytes) -> Any:
-    """A pickle as a tree of placeholders: all but shapes, dtypes and storage types stay inert."""
-    return _OutlineUnpickler(io.BytesIO(data)).load()

@@ -1,2 +1,10 @@
+"""Reads safetensors files: one, those of a Hugging Face index, or the shards that DCP writes."""
+
+from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
+
+from .strategy import SafetensorsLoadStrategy
+
+
 def register() -> None:
-    pass
+    load = SafetensorsLoadStrategy()
+    register_default_strategy(StrategyAction.LOAD_SHARDED, load.backend, load.version, load)

@@ -3,81 +3,87 @@
 from __future__ import annotations
 
 import io
+import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from functools import lru_cache
-from math import prod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
-from dist_ckpt.geometry import Box, Shape, row_major_strides
+from dist_ckpt.engine.filling import DEFAULT_MEMORY_BUDGET
+from dist_ckpt.errors import CheckpointCorruptError, abridge, name_ranks, parsing
+from dist_ckpt.geometry import Box, row_major_strides
+from dist_ckpt.memory import dtype_named
 from dist_ckpt.planning.layout import parse_object_name
 from dist_ckpt.plugins.delivery import TensorRead
 from dist_ckpt.plugins.reading import ForeignReader, ReadJob
-from dist_ckpt.serialization.allowlist import StorageType
-from dist_ckpt.serialization.archive import PICKLE, Archive, StoredMember
-from dist_ckpt.serialization.decoding import Decoder, unpickle_outline
-from dist_ckpt.storage.ranged import Extent, RangeReader
+from dist_ckpt.serialization.archive import Archive
+from dist_ckpt.serialization.decoding import Decoder
+from dist_ckpt.serialization.limits import MAX_LIST_GAPS, MAX_PICKLE_BYTES, read_limited
 from dist_ckpt.storage.record import COMMON, MARKER, METADATA, OWNER_MEMBER
-from dist_ckpt.storage.store import MissingFileError, Store, open_range
+from dist_ckpt.storage.store import Store, open_range
 
-from .dcp_outline import ForeignChunk, Place, parse_outline
+from ..foreign.blobs import BlobReader, Wanted, fill_from_memory
+from ..foreign.views import View
+from .auditing import INTEGRITY, check_integrity, digest
+from .dcp_outline import ForeignChunk, Outline, parse_outline
+from .items import ItemReader, TensorItem, Values
 
 _COMMON_ITEM = "common_state/shard_0_1"  # Where Megatron keeps the common state from 0.19 on.
-_INTEGRITY = "integrity.json"
-_SMALL_ITEM_BYTES = 64 << 10
-_LONGEST_LIST = 1 << 24
+_RANKS_FILE = re.compile(r"__(\d+)(?:(\.metadata)|_\d+\.distcp)")
 
 
 class DcpReader(ForeignReader):
     def __init__(self, store: Store, thread_count: int) -> None:
         self._store = store
-        self._thread_count = thread_count
-        self._file_sizes: dict[str, int] = {}
-        with parsing(store.path(METADATA)):
-            self._outline = parse_outline(store.read_bytes(METADATA))
-        self._boxes = {key: [c.box for c in chunks] for key, chunks in self._outline.chunks.items()}
-        names = [name for name in self._outline.byte_items if name != _COMMON_ITEM]
-        super().__init__(self._outline.tensors, dict.fromkeys(filter(parse_object_name, names)))
+        self._blobs = BlobReader(store, thread_count)
+        self._items = ItemReader(store, self._blobs)
+        self._metadata_files = _metadata_files(store)
+        self._outline = outline = _read_outline(store, self._metadata_files)
+        self._boxes = {key: [c.box for c in chunks] for key, chunks in outline.chunks.items()}
+        names = [name for name in outline.byte_items if name != _COMMON_ITEM]
+        super().__init__(outline.tensors, dict.fromkeys(filter(parse_object_name, names)))
+        self._is_marked = store.size(MARKER) is not None
+        if not self._is_marked:  # Megatron's paths are only its keys.
+            self.key_paths = {k: path for k, path in outline.paths.items() if k in outline.tensors}
 
     def chunks(self, key: str) -> Sequence[Box]:
         return self._boxes[key]
 
+    def files(self) -> Mapping[str, int]:
+        optional = [n for n in (COMMON, MARKER, INTEGRITY) if self._store.size(n) is not None]
+        if self._is_marked and _COMMON_ITEM not in self._outline.byte_items:
+            optional.append(COMMON)
+        return {**dict.fromkeys([*self._metadata_files, *optional], 0), **self._outline.files}
+
     def can_be_rewritten(self) -> bool:
         is_megatrons = self._has_own_common_file() or _COMMON_ITEM in self._outline.byte_items
-        return is_megatrons and self._store.size(MARKER) is not None
+        return is_megatrons and self._is_marked
 
     def data_files(self) -> Collection[str]:
         data = (name for name in self._outline.files if name.endswith(".distcp"))
-        return [*(name for name in data if "/" not in name), _INTEGRITY]
+        return [*(name for name in data if "/" not in name), INTEGRITY]
 
     def read(self, job: ReadJob) -> None:
-        ranges = RangeReader(self._store, self._thread_count, job.memory_budget, job.verify)
-        by_item: dict[tuple[str, Place], list[tuple[ForeignChunk, TensorRead]]] = defaultdict(list)
+        by_item: dict[TensorItem, list[tuple[ForeignChunk, TensorRead]]] = defaultdict(list)
         for read in job.tensors:
             chunk = self._outline.chunks[read.key][read.chunk_index]
-            by_item[read.key, chunk.place].append((chunk, read))
-        for (key, place), reads in by_item.items():
-            file = self._open(key, place)
-            with parsing(self._describe(key, place)):
-                data = _row_major_data(file, reads[0][0].item_shape, reads[0][1].dtype, job.verify)
-            if data is None:
-                self._read_whole(file, self._describe(key, place), reads, job.verify)
-                continue
-            crcs = (data.crc,) if data.crc else ()
-            extent = Extent(key, place.file, place.offset + data.offset, data.size, data.size, crcs)
-            slabs = [
-                slab
-                for chunk, read in reads
-                for slab in read.slabs(chunk.start * read.dtype.itemsize, ranges.slab_bytes)
-            ]
-            ranges.add(extent, slabs)
-        for wanted in job.objects:
-            place = self._outline.byte_items[wanted.key]
-            wanted.fill(self._open(wanted.key, place).read(), self._store.path(place.file))
-        ranges.read()
+            by_item[TensorItem(read.key, chunk.place, *chunk.item, read.dtype)].append(
+                (chunk, read)
+            )
+        wanted: list[Wanted] = []
+
+        def use(item: TensorItem, values: Values) -> None:
+            for chunk, read in by_item[item]:
+                if values.data is None:
+                    wanted.append((values.blob, _view_of(chunk, values.view), read))
+                else:
+                    fill_from_memory(values.data, _view_of(chunk, values.view), read)
+
+        self._items.find(by_item, job, use)
+        self._blobs.read(wanted, job)
+        places = [(read.key, self._outline.byte_items[read.key]) for read in job.objects]
+        archives = self._items.read_bytes(places, job)
+        for wanted_object, (_, place), archive in zip(job.objects, places, archives, strict=True):
+            wanted_object.fill(archive, self._store.path(place.file))
 
     def read_common(self, decoder: Decoder) -> dict[Any, Any]:
         common: Any = {}
@@ -85,17 +91,52 @@ class DcpReader(ForeignReader):
         if self._has_own_common_file():
             common = decoder.decode(open_range(self._store, COMMON), self._store.path(COMMON))
         elif _COMMON_ITEM in items:
-            with parsing(self._describe(_COMMON_ITEM, items[_COMMON_ITEM])):
-                [common] = self._decode_item(_COMMON_ITEM, decoder)
-        elif self._store.size(MARKER) is not None and self._store.size(COMMON) is None:
+            with parsing(self._items.describe(_COMMON_ITEM, items[_COMMON_ITEM])):
+                [[common]] = self._decode_items([_COMMON_ITEM], decoder)
+        elif self._is_marked and self._store.size(COMMON) is None:
             raise CheckpointCorruptError(f"{self._store.path(COMMON)} is missing")
         plain = [key for key in items if key not in self.object_keys and key != _COMMON_ITEM]
-        with parsing(self._store.path(METADATA)):
-            for key in plain:
-                path = self._outline.paths.get(key, (key,))
-                _set_nested(common, path, self._decode_item(key, decoder))
+        paths = [self._outline.paths.get(key, (key,)) for key in plain]
+        with parsing(self._store.path(self._metadata_files[0])):
+            _set_nested(common, zip(paths, self._decode_items(plain, decoder), strict=True))
         result: dict[Any, Any] = common
         return result
+
+    def audit(self) -> list[str]:
+        store, outline = self._store, self._outline
+        self._items.check_places([*outline.byte_items.items(), *outline.copies])
+        unchecked: set[str] = set()
+        stored = {
+            TensorItem(key, chunk.place, *chunk.item, dtype_named(outline.tensors[key].dtype))
+            for key, chunks in outline.chunks.items()
+            for chunk in chunks
+        }
+
+        def use(item: TensorItem, values: Values) -> None:
+            # Data can have a checksum of zero by chance, but a writer leaves out all or none.
+            (checked if values.blob.crc else unchecked).add(item.place.file)
+
+        checked: set[str] = set()
+        self._items.find(stored, ReadJob([], [], True, DEFAULT_MEMORY_BUDGET), use)
+        if store.size(INTEGRITY) is not None:
+            notes = check_integrity(store, self.files())
+        else:
+            notes = [
+                f"{abridge(self._metadata_files, 3)} has no checksum, as there is no {INTEGRITY}"
+            ]
+            if bare := sorted(unchecked - checked):
+                notes.append(
+                    f"{abridge(bare)} was saved without checksums, so altered values cannot be "
+                    "detected"
+                )
+        differing = {
+            repr(key): None
+            for (key, copy), first in outline.copies.items()
+            if digest(store, copy) != digest(store, first)
+        }
+        if differing:
+            notes.append(f"Ranks saved different {abridge(differing)}; the lowest rank's is read")
+        return notes
 
     def _has_own_common_file(self) -> bool:
         """A writer that keeps no such file leaves ours behind when it overwrites our save."""
@@ -110,86 +151,59 @@ class DcpReader(ForeignReader):
             return self._outline.save_id == folder
         return all(name.startswith(f"{folder}/") for name in self._outline.files)
 
-    def _decode_item(self, key: str, decoder: Decoder) -> Any:
-        place = self._outline.byte_items[key]
-        return decoder.decode(self._open(key, place), self._describe(key, place))
-
-    def _describe(self, key: str, place: Place) -> str:
-        return f"{key!r} in {self._store.path(place.file)}"
-
-    def _open(self, key: str, place: Place) -> io.BufferedIOBase:
-        if place.transforms:
-            raise CheckpointingException(
-                f"{self._describe(key, place)} is stored through {', '.join(place.transforms)}, "
-                "which dist_ckpt cannot undo; load it with DCP and save it without extensions"
-            )
-        if place.file not in self._file_sizes:
-            try:
-                self._file_sizes[place.file] = self._store.existing_size(place.file)
-            except MissingFileError as error:
-                raise CheckpointCorruptError(f"{error}; it holds {key!r}") from error
-        if place.offset + place.length > self._file_sizes[place.file]:
-            raise CheckpointCorruptError(f"{self._describe(key, place)} is truncated")
-        if place.length <= _SMALL_ITEM_BYTES:
-            return io.BytesIO(self._store.read_bytes(place.file, place.offset, place.length))
-        return open_range(self._store, place.file, place.offset, place.length)
-
-    def _read_whole(
-        self,
-        file: io.BufferedIOBase,
-        what: str,
-        reads: Sequence[tuple[ForeignChunk, TensorRead]],
-        verify: bool,
-    ) -> None:
-        """The slow way, for items that are compressed, strided, or views of a larger storage."""
-        item = Decoder(verify=verify).decode(file, what)
-        for chunk, read in reads:
-            expected = (chunk.item_shape, read.dtype)
-            if not isinstance(item, torch.Tensor) or (item.shape, item.dtype) != expected:
-                raise CheckpointCorruptError(f"{what} is not the tensor that {METADATA} describes")
-            values = item.detach()
-            if chunk.box.sizes != chunk.item_shape:
-                flat = values.reshape(-1)[chunk.start : chunk.start + chunk.box.volume]
-                values = flat.reshape(chunk.box.sizes)
-            read.fill_values(values[read.region.slices_in(chunk.box)])
+    def _decode_items(self, keys: Sequence[str], decoder: Decoder) -> Iterator[Any]:
+        places = [(key, self._outline.byte_items[key]) for key in keys]
+        job = ReadJob([], [], decoder.verify, DEFAULT_MEMORY_BUDGET)
+        for named, archive in zip(places, self._items.read_bytes(places, job), strict=True):
+            yield decoder.decode(io.BytesIO(archive), self._items.describe(*named))
 
 
-def _row_major_data(
-    file: io.BufferedIOBase, shape: Shape, dtype: torch.dtype, verify: bool
-) -> StoredMember | None:
-    """Where the item's values lie, if they are stored as nothing but their row-major bytes."""
-    archive = Archive(file, verify=verify)
-    key = _plain_storage_key(archive.read(PICKLE), shape, dtype)
-    data = None if key is None else archive.locate(f"data/{key}")
-    return data if data and data.size == prod(shape) * dtype.itemsize else None
+def _metadata_files(store: Store) -> list[str]:
+    """With `use_collectives=False` each rank describes its own chunks."""
+    if store.size(METADATA) is not None:
+        return [METADATA]
+    matches = list(filter(None, map(_RANKS_FILE.fullmatch, store.list())))
+    finished = {int(match[1]) for match in matches if match[2]}
+    if not finished:
+        return [METADATA]
+    if absent := {*range(len(finished)), *(int(match[1]) for match in matches)} - finished:
+        raise CheckpointCorruptError(
+            f"{store.path()} has no __<rank>.metadata for {name_ranks(absent)}: the save never "
+            "finished, or files were left out when it was copied"
+        )
+    return [f"__{rank}{METADATA}" for rank in sorted(finished)]
 
 
-@lru_cache(maxsize=1024)
-def _plain_storage_key(pickled: bytes, shape: Shape, dtype: torch.dtype) -> str | None:
-    tensor = unpickle_outline(pickled)
-    version = tensor.type_name.removeprefix("torch._utils._rebuild_tensor_")
-    if version not in ("v2", "v3"):
-        return None
-    (_, kind, key, *_), offset, sizes, strides, _, _, *rest = tensor.args
-    stored = rest.pop(0) if version == "v3" else isinstance(kind, StorageType) and kind.dtype
-    in_order = sizes == shape and all(
-        size == 1 or stride == expected
-        for size, stride, expected in zip(shape, strides, row_major_strides(shape), strict=True)
-    )
-    # What remains in `rest` marks the tensor as conjugated or negated.
-    return str(key) if in_order and offset == 0 and stored is dtype and not any(rest) else None
+def _read_outline(store: Store, names: Sequence[str]) -> Outline:
+    whole = None
+    for name in names:
+        with parsing(store.path(name)):
+            part = parse_outline(read_limited(store, name, MAX_PICKLE_BYTES))
+            whole = part if whole is None else whole.merge(part)
+    return whole or Outline()
 
 
-def _set_nested(root: Any, path: Sequence[Any], value: Any) -> None:
+def _view_of(chunk: ForeignChunk, item: View) -> View:
+    """A flattened range is one row of its item, and holds its chunks one after another."""
+    if len(chunk.box.sizes) == len(chunk.item.sizes):
+        return item
+    step = item.strides[-1] if item.strides else 1
+    strides = tuple(stride * step for stride in row_major_strides(chunk.box.sizes))
+    return item._replace(offset=item.offset + chunk.start * step, strides=strides)
+
+
+def _set_nested(root: Any, entries: Iterable[tuple[Sequence[Any], Any]]) -> None:
     """DCP's paths have an int where the state dict had a list."""
-    node = root
-    for step, following in zip(path, (*path[1:], None), strict=True):
-        if isinstance(node, list) and isinstance(step, int):
-            if step > _LONGEST_LIST:
-                raise ValueError(f"the list position {step} is absurd")
-            node += [None] * (step + 1 - len(node))
-        if following is None:
-            node[step] = value
-        elif (node[step] if isinstance(node, list) else node.get(step)) is None:
-            node[step] = [] if isinstance(following, int) else {}
-        node = node[step]
+    gaps = 0
+    for path, value in entries:
+        node = root
+        for step, following in zip(path, (*path[1:], None), strict=True):
+            if isinstance(node, list) and isinstance(step, int):
+                if (gaps := gaps + max(0, step - len(node))) > MAX_LIST_GAPS:
+                    raise ValueError(f"its lists have more than {MAX_LIST_GAPS} gaps")
+                node += [None] * (step + 1 - len(node))
+            if following is None:
+                node[step] = value
+            elif (node[step] if isinstance(node, list) else node.get(step)) is None:
+                node[step] = [] if isinstance(following, int) else {}
+            node = node[step]

@@ -1,2 +1,10 @@
+"""Reads `torch.save` files: one, or those of a Hugging Face index."""
+
+from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
+
+from .strategy import TorchSaveLoadStrategy
+
+
 def register() -> None:
-    pass
+    load = TorchSaveLoadStrategy()
+    register_default_strategy(StrategyAction.LOAD_SHARDED, load.backend, load.version, load)

@@ -1,0 +1,142 @@
+"""Looks for what a location stands for when it is not itself a distributed checkpoint."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import CheckpointNotFoundError, CheckpointStorageError, abridge
+from ..plugins.files import FileLoadStrategy
+from ..plugins.reading import LoadShardedStrategy
+from ..plugins.registry import all_load_strategies
+from ..storage.record import COMMON, MARKER, METADATA, save_folders
+from ..storage.watch import WatchedStore, run_parallel
+
+NEMO_FOLDERS = ("weights", "model_weights")
+
+_DEEPEST = 3
+_MOST_LISTINGS = 500
+_PART = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\b")  # As in model-00001-of-00003.safetensors.
+_DATA_SUFFIXES = (".distcp", ".json", ".txt", ".safetensors", ".bin", ".pt")
+
+
+class Target(NamedTuple):
+    """A file in the location or, if `is_itself`, the location itself; or a folder in it."""
+
+    name: str
+    strategy: FileLoadStrategy | None = None  # None for a folder.
+    is_itself: bool = False
+
+
+class Search:
+    def __init__(self, store: WatchedStore) -> None:
+        self._store = store
+        self._strategies, self._problems = all_load_strategies()
+        by_file = (s for s in self._strategies if isinstance(s, FileLoadStrategy))
+        self._by_file = sorted(by_file, key=lambda strategy: strategy.precedence)
+        self._found: list[str] | None = None
+        self._is_cut_short = False
+
+    def detect(self, store: WatchedStore) -> LoadShardedStrategy | None:
+        return next((strategy for strategy in self._strategies if strategy.detect(store)), None)
+
+    def as_file(self) -> Target | None:
+        if file := self._store.as_file():
+            for strategy in self._by_file:
+                if strategy.recognizes(*file):
+                    return Target(file[1], strategy, is_itself=True)
+        return None
+
+    def inside(self, *, files: bool) -> Target | None:
+        """The one obvious checkpoint in the folder."""
+        store = self._store
+        targets = [Target(name) for name in NEMO_FOLDERS if self._is_checkpoint(store.within(name))]
+        for strategy in self._by_file if files else ():
+            if names := [name for name in strategy.usual_names if store.size(name) is not None]:
+                targets += [Target(name, strategy) for name in names]
+                break
+        if targets or not files:
+            return targets[0] if len(targets) == 1 else None
+        names = store.list()
+        if len(held := self._files_among(names)) != 1 or _is_unfinished(store, names):
+            return None
+        [(name, strategy)] = held.items()
+        is_whole = name.endswith((*strategy.sole_suffixes, ".json")) and not _PART.search(name)
+        return Target(name, strategy) if is_whole and self._below() == [name] else None
+
+    def failure(self) -> CheckpointNotFoundError:
+        store = self._store
+        names = store.list()
+        if save_folders(store):
+            reason = f"a save there never finished, or {METADATA} was left out when it was copied"
+        elif _is_unfinished(store, names):
+            reason = f"it has neither {MARKER} nor {METADATA}, as when a save never finished"
+        elif names:
+            reason = f"it has neither {MARKER} nor {METADATA}, nor one obvious file of weights"
+        elif store.as_file():
+            reason = "it is a file, but not a safetensors or torch.save file or an index of those"
+        else:
+            reason = "it is not a directory, or an empty one"
+        parts = [f"There is no checkpoint at {store.path()}: {reason}"]
+        if found := self._below():
+            more = "; there may be more" if self._is_cut_short else ""
+            parts.append(f"Give one of those found below it: {abridge(found, 20)}{more}")
+        return CheckpointNotFoundError(". ".join([*parts, *self._problems]))
+
+    def _is_checkpoint(self, store: WatchedStore) -> bool:
+        is_marked = store.size(MARKER) is not None and store.size(COMMON) is not None
+        return is_marked or self.detect(store) is not None
+
+    def _files_among(self, names: Sequence[str]) -> dict[str, FileLoadStrategy]:
+        """By name alone. Parts are left out where an index stands for them."""
+        indexes = {n: s for s in self._by_file for n in names if s.is_index(n)}
+        files = {
+            name: strategy
+            for strategy in self._by_file
+            for name in names
+            if name.endswith(strategy.suffixes) and name != COMMON
+        }
+        stems = tuple(name.partition(".")[0] for name in indexes)
+        parts = {name for name in files if name.startswith(stems) and "-of-" in name}
+        return indexes | {name: s for name, s in files.items() if name not in parts}
+
+    def _below(self) -> list[str]:
+        """The checkpoints in the location, as far as a bounded search finds them."""
+        if self._found is None:
+            self._found, level, left = [], [""], _MOST_LISTINGS
+            for _ in range(_DEEPEST + 1):
+                self._is_cut_short |= len(level) > left
+                level = level[:left]
+                left -= len(level)
+                looks = run_parallel(self._look, level, self._store.concurrency)
+                self._found += [name for found, _ in looks for name in found]
+                level = [name for _, deeper in looks for name in deeper]
+        return self._found
+
+    def _look(self, folder: str) -> tuple[list[str], list[str]]:
+        """The checkpoints directly in a folder, and the names that may be further folders."""
+        store = self._store.within(folder)
+        try:
+            names = store.list()
+            if folder and names and self._is_checkpoint(store):
+                return [folder], []
+            ours = save_folders(store) if names else ()
+        except CheckpointStorageError:
+            return [], []  # Such as lost+found. The search only adds to a message.
+        usual = [n for strategy in self._by_file for n in strategy.usual_names if n in names]
+        if folder and len(usual) == 1:
+            return [folder], []
+        prefix = f"{folder}/" if folder else ""
+        deeper = [n for n in names if n[0] != "." and n not in ours]
+        # Lightning's checkpoints can be folders whose names end as those of files do.
+        files = [n for n in self._files_among(names) if not n.endswith(".ckpt") or store.size(n)]
+        return (
+            [prefix + name for name in files],
+            [prefix + n for n in deeper if not n.endswith(_DATA_SUFFIXES) and n not in files],
+        )
+
+
+def _is_unfinished(store: WatchedStore, names: Sequence[str]) -> bool:
+    has_data = any(name.endswith(".distcp") for name in names)
+    return has_data or COMMON in names or bool(save_folders(store))

@@ -1,0 +1,42 @@
+"""Tensors as a pickle describes them, before any of their bytes are read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from ..geometry import Shape
+from .limits import MAX_INFLATED_BYTES, checked_numbers, checked_shape
+
+
+@dataclass(frozen=True, slots=True)
+class StorageRef:
+    key: str
+    count: int  # Of elements of the storage's own type.
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class TensorRef:
+    """A view of a storage. `offset` and `strides` count elements."""
+
+    storage: StorageRef
+    dtype: torch.dtype
+    offset: int
+    shape: Shape
+    strides: Shape
+    is_conj: bool
+    is_neg: bool
+
+    def __post_init__(self) -> None:
+        checked_numbers((self.offset,))
+        axes = list(zip(checked_shape(self.shape), checked_numbers(self.strides), strict=True))
+        if not isinstance(self.dtype, torch.dtype):
+            raise ValueError("a tensor has a dtype that this torch does not know")
+        last = self.offset + sum((size - 1) * stride for size, stride in axes)
+        if 0 not in self.shape and (last + 1) * self.dtype.itemsize > self.storage.nbytes:
+            raise ValueError("a tensor reaches beyond its storage")
+        if prod(self.shape) * self.dtype.itemsize > self.storage.nbytes + MAX_INFLATED_BYTES:
+            raise ValueError(f"a tensor expands its storage by over {MAX_INFLATED_BYTES} bytes")

@@ -1,0 +1,98 @@
+"""Reads tensors by range from one or several safetensors files."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from dist_ckpt.engine.contents import CONTENT_METADATA
+from dist_ckpt.errors import CheckpointCorruptError, parsing
+from dist_ckpt.geometry import Box
+from dist_ckpt.planning.layout import TensorInfo
+from dist_ckpt.plugins.reading import ForeignReader, ReadJob
+from dist_ckpt.serialization.decoding import Decoder
+from dist_ckpt.serialization.limits import check_chunk, checked_shape
+from dist_ckpt.storage.store import Store
+
+from ..foreign.blobs import BlobReader
+from ..foreign.views import View
+from ..foreign.weight_map import FileSet, open_files
+from .header import Entry, Header
+
+_NO_CHECKSUMS = "safetensors files have no checksums, so altered values cannot be detected"
+_INFERRED = (
+    "These shards record no global shapes, so the loss of the last ranks' files cannot be detected"
+)
+
+
+def open_weights(store: Store, name: str, indexed: bool) -> SafetensorsReader:
+    found = FileSet(store, name, indexed, partial(Header, store))
+    entries = ((key, header.entries[key]) for key, header in found.owners.items())
+    return SafetensorsReader(store, found.files.values(), entries, {name: 0}, [_NO_CHECKSUMS])
+
+
+def open_shards(store: Store, names: Sequence[str]) -> SafetensorsReader:
+    headers = open_files(names, partial(Header, store)).values()
+    for header in headers:
+        if not header.has_offsets:
+            raise CheckpointCorruptError(f"{store.path(header.name)} has no offsets for its shards")
+    entries = (pair for header in headers for pair in header.entries.items())
+    return SafetensorsReader(store, headers, entries, {}, [_NO_CHECKSUMS, _INFERRED])
+
+
+class SafetensorsReader(ForeignReader):
+    def __init__(
+        self,
+        store: Store,
+        headers: Collection[Header],
+        entries: Iterable[tuple[str, Entry]],
+        other_files: Mapping[str, int],
+        notes: list[str],
+    ) -> None:
+        self._blobs = BlobReader(store)
+        self._files = {**other_files, **{header.name: header.size for header in headers}}
+        self._metadata = {key: text for header in headers for key, text in header.metadata.items()}
+        self._notes = notes
+        parts: dict[str, list[Entry]] = defaultdict(list)
+        for key, entry in entries:
+            parts[key].append(entry)
+        with parsing(store.path()):
+            tensors = {key: _whole(key, held) for key, held in parts.items()}
+        # Of replicas, one is enough.
+        self._chunks = {
+            key: list({entry.box: entry for entry in reversed(held) if entry.blob.size}.values())
+            for key, held in parts.items()
+        }
+        self._boxes = {key: [entry.box for entry in held] for key, held in self._chunks.items()}
+        super().__init__(tensors, ())
+
+    def files(self) -> Mapping[str, int]:
+        return self._files
+
+    def chunks(self, key: str) -> Sequence[Box]:
+        return self._boxes[key]
+
+    def read(self, job: ReadJob) -> None:
+        chunks = self._chunks
+        self._blobs.read(((chunks[r.key][r.chunk_index].blob, View(), r) for r in job.tensors), job)
+
+    def read_common(self, decoder: Decoder) -> dict[Any, Any]:
+        return {CONTENT_METADATA: dict(self._metadata)} if self._metadata else {}
+
+    def audit(self) -> list[str]:
+        return list(self._notes)
+
+
+def _whole(key: str, parts: Sequence[Entry]) -> TensorInfo:
+    """The smallest tensor that holds all parts."""
+    if len({(part.dtype, len(part.box.sizes)) for part in parts}) > 1:
+        raise ValueError(f"its files disagree on the dtype or the axes of {key!r}")
+    # An empty shard's offset may lie beyond the end, so it counts only if all are empty.
+    boxes = [part.box for part in parts if part.blob.size] or [part.box for part in parts]
+    ends = ([start + size for start, size in zip(*box, strict=True)] for box in boxes)
+    shape = checked_shape([max(axis) for axis in zip(*ends, strict=True)])
+    for box in boxes:
+        check_chunk(key, box, shape)
+    return TensorInfo(parts[0].dtype, shape)

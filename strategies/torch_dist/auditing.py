@@ -1,0 +1,42 @@
+"""Checks of other writers' checkpoints that loading does not make."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection
+
+from dist_ckpt.errors import CheckpointCorruptError, abridge, parsing
+from dist_ckpt.serialization.limits import MAX_JSON_BYTES, parse_json, read_limited
+from dist_ckpt.storage.store import FileRange, Store, checked_name
+from dist_ckpt.storage.watch import run_parallel
+
+from .dcp_outline import Place
+
+INTEGRITY = "integrity.json"
+
+
+def digest(store: Store, place: Place) -> str:
+    file, state = FileRange(store, *place[:3]), hashlib.sha256()
+    while piece := file.read(store.request_bytes):
+        state.update(piece)
+    return state.hexdigest()
+
+
+def check_integrity(store: Store, needed: Collection[str]) -> list[str]:
+    """Compare files with Megatron's manifest. Returns what that leaves unchecked."""
+    with parsing(store.path(INTEGRITY)):
+        manifest = parse_json(read_limited(store, INTEGRITY, MAX_JSON_BYTES))
+        if manifest["algorithm"] != "sha256":
+            return [f"{INTEGRITY} uses the unknown algorithm {manifest['algorithm']!r:.40}"]
+        stated = {checked_name(name): value for name, value in manifest["files"].items()}
+
+    def is_intact(name: str) -> bool:
+        return digest(store, Place(name, 0, store.existing_size(name), ())) == stated[name]
+
+    intact = run_parallel(is_intact, list(stated), store.concurrency)
+    if altered := [name for name, good in zip(stated, intact, strict=True) if not good]:
+        raise CheckpointCorruptError(
+            f"The SHA-256 in {store.path(INTEGRITY)} does not match {abridge(altered)}"
+        )
+    unlisted = [name for name in needed if name not in stated and name != INTEGRITY]
+    return [f"{INTEGRITY} does not list {abridge(unlisted)}"] if unlisted else []

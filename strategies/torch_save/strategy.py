@@ -1,0 +1,34 @@
+"""Knows `torch.save` files by their names and first bytes."""
+
+from __future__ import annotations
+
+from dist_ckpt.plugins.files import FileLoadStrategy
+from dist_ckpt.plugins.reading import ForeignReader
+from dist_ckpt.storage.store import Store
+
+ZIP_MAGIC = b"PK\3\4"
+# Before torch 1.6 a file began with this number, pickled.
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+MAGIC_BYTES = 32
+
+
+class TorchSaveLoadStrategy(FileLoadStrategy):
+    usual_names = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+    precedence = 1
+    suffixes = (".pt", ".pth", ".bin", ".ckpt")
+
+    def __init__(self) -> None:
+        super().__init__("torch_save", 1)
+
+    def recognizes(self, store: Store, name: str) -> bool:
+        if self.is_index(name):
+            return True
+        start = store.read_bytes(name, 0, min(MAGIC_BYTES, store.existing_size(name)))
+        if name.endswith(".distcp"):  # Many archives in a row, which would pass for the last one.
+            return False
+        return start.startswith(ZIP_MAGIC) or LEGACY_MAGIC in start
+
+    def open_file(self, store: Store, name: str) -> ForeignReader:
+        from .reader import TorchSaveReader  # Late, since it needs torch.
+
+        return TorchSaveReader(store, name, self.is_index(name))
