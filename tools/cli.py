@@ -1,0 +1,220 @@
+"""The `dist-ckpt` command. Operations are imported when they run, so that help is quick."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import dist_ckpt
+
+from . import options
+from .options import pairs, storage_options
+from .session import Exit, is_first_rank, reporting, run
+
+_MEMORY = "512MB"
+_TIMEOUT = 1800.0
+
+app = typer.Typer(
+    name="dist-ckpt",
+    help="Inspect, verify, compare, convert and reshard checkpoints.",
+    epilog=(
+        "Exit codes: 0 done, 1 a difference or fault was found, 2 bad request, 3 no checkpoint, "
+        "4 damaged checkpoint, 5 storage failed."
+    ),
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main() -> None:
+    run(lambda: app(prog_name="dist-ckpt"))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"dist-ckpt {dist_ckpt.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def inspect(
+    path: options.Checkpoint,
+    key: Annotated[
+        str | None, Argument(metavar="[KEY]", help="Draw how this tensor is cut.")
+    ] = None,
+    as_json: options.AsJson = False,
+    storage: options.Storage = None,
+) -> None:
+    """Show what a checkpoint holds, without reading its tensors."""
+    from . import inspection, overview
+
+    if is_first_rank():
+        with reporting():
+            found = inspection.inspect(path, key, storage_options=storage_options(storage))
+            overview.show_inspection(found, key, as_json)
+        raise typer.Exit(Exit.OK if found.complete else Exit.FOUND)
+
+
+@app.command()
+def verify(
+    path: options.Checkpoint,
+    finite: Annotated[bool, Option("--finite", help="Also look for NaN and Inf.")] = False,
+    memory: options.Memory = _MEMORY,
+    as_json: options.AsJson = False,
+    storage: options.Storage = None,
+) -> None:
+    """Check the cover, the sizes and every checksum."""
+    from . import display, verification
+
+    with reporting(), display.progress_bar("Verifying") as progress:
+        found = verification.verify(
+            path,
+            finite=finite,
+            memory=memory,
+            progress=progress,
+            storage_options=storage_options(storage),
+        )
+    display.show_verification(found, as_json)
+    raise typer.Exit(Exit.OK if found.ok else Exit.FOUND)
+
+
+@app.command()
+def diff(
+    a: Annotated[str, Argument(metavar="A", help="A checkpoint or run folder: path or URL.")],
+    b: Annotated[str, Argument(metavar="B", help="Another, in any format and layout.")],
+    rtol: Annotated[float, Option(help="Floats may differ by atol + rtol * |B|.")] = 0.0,
+    atol: Annotated[float, Option(help="The absolute part of that tolerance.")] = 0.0,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    memory: options.Memory = _MEMORY,
+    as_json: options.AsJson = False,
+    storage: options.Storage = None,
+) -> None:
+    """Compare tensors, objects and common state by value."""
+    from . import comparison, display
+
+    if is_first_rank():
+        with reporting(), display.progress_bar("Comparing") as progress:
+            found = comparison.diff(
+                a,
+                b,
+                rtol=rtol,
+                atol=atol,
+                include=include or (),
+                exclude=exclude or (),
+                memory=memory,
+                progress=progress,
+                storage_options=storage_options(storage),
+            )
+        display.show_comparison(found, as_json)
+        raise typer.Exit(Exit.OK if found.equal else Exit.FOUND)
+
+
+@app.command()
+def convert(
+    source: options.Source,
+    destination: Annotated[str, Argument(metavar="DST", help="A new folder or file.")],
+    to: Annotated[
+        str | None,
+        Option(
+            metavar="FORMAT",
+            help="torch_dist, zarr, safetensors or torch. By default, as the suffix of DST says, "
+            "or else torch_dist.",
+        ),
+    ] = None,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    rename: Annotated[
+        list[str] | None,
+        Option(metavar="OLD=NEW", help="Replace a prefix, or a pattern as in 'a.*.w=b.*.weight'."),
+    ] = None,
+    dtype: Annotated[
+        str | None, Option("--dtype", metavar="DTYPE", help="Cast the floating-point tensors.")
+    ] = None,
+    shard_size: Annotated[
+        str, Option(metavar="SIZE", help="Where a safetensors file ends and the next begins.")
+    ] = "5GB",
+    overwrite: options.Overwrite = False,
+    memory: options.Memory = _MEMORY,
+    timeout: options.Timeout = _TIMEOUT,
+    as_json: options.AsJson = False,
+    storage: options.Storage = None,
+) -> None:
+    """Write a checkpoint in another format."""
+    from . import conversion, display
+
+    with reporting(), display.progress_bar("Converting") as progress:
+        done = conversion.convert(
+            source,
+            destination,
+            to,
+            include=include or (),
+            exclude=exclude or (),
+            rename=pairs(rename, "--rename", "OLD=NEW"),
+            dtype=dtype,
+            shard_size=shard_size,
+            overwrite=overwrite,
+            memory=memory,
+            progress=progress,
+            timeout=timeout,
+            storage_options=storage_options(storage),
+        )
+    display.show_conversion(done, as_json)
+
+
+@app.command()
+def reshard(
+    source: options.Source,
+    destination: Annotated[str | None, Argument(metavar="DST", help="A new folder.")] = None,
+    shards: Annotated[
+        int | None, Option(metavar="N", help="Cut every tensor into this many parts.")
+    ] = None,
+    axis: Annotated[
+        int | None, Option(metavar="N", help="The axis for --shards; by default 0.")
+    ] = None,
+    layout: Annotated[
+        str | None, Option(metavar="FILE", help="TOML: parallel sizes, and key patterns to axes.")
+    ] = None,
+    to: Annotated[str, Option(metavar="FORMAT", help="torch_dist or zarr.")] = "torch_dist",
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the layout, and show the bytes of each rank.")
+    ] = False,
+    overwrite: options.Overwrite = False,
+    memory: options.Memory = _MEMORY,
+    timeout: options.Timeout = _TIMEOUT,
+    as_json: options.AsJson = False,
+    storage: options.Storage = None,
+) -> None:
+    """Rewrite the chunks so that each future rank reads only its own."""
+    from . import display, resharding
+
+    with reporting(), display.progress_bar("Resharding") as progress:
+        done = resharding.reshard(
+            source,
+            destination,
+            shards=shards,
+            axis=axis,
+            layout=layout,
+            to=to,
+            dry_run=dry_run,
+            overwrite=overwrite,
+            memory=memory,
+            progress=progress,
+            timeout=timeout,
+            storage_options=storage_options(storage),
+        )
+    display.show_resharding(done, as_json)

@@ -1,0 +1,126 @@
+"""What a conversion carries over: the chosen values, under their new names and dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from math import prod
+from typing import Any
+
+import torch
+
+from dist_ckpt import CheckpointingException
+
+from .selection import Filter, array_key, new_names
+from .source import Meter, Piece, Source, is_numeric, memory_of, name_of
+from .wording import counted, some_of
+
+_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ELEMENTS_AT_ONCE = 1 << 18
+
+
+def float_dtype(given: str | torch.dtype) -> torch.dtype:
+    name = str(given).strip().lower().removeprefix("torch.")
+    dtype = vars(torch).get(_ALIASES.get(name, name))
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or not is_numeric(dtype):
+        raise CheckpointingException(
+            f"--dtype must be a floating-point dtype such as bfloat16 or float32, not {given!r}"
+        )
+    return dtype
+
+
+class Contents:
+    """All mappings go by the source's keys."""
+
+    def __init__(
+        self, source: Source, chosen: Filter, rename: Mapping[str, str], dtype: torch.dtype | None
+    ) -> None:
+        self.source = source
+        self.cast_to = dtype
+        self.keys = [key for key in source.shapes if chosen.accepts(key)]
+        self.object_keys = [key for key in source.checkpoint.object_keys if chosen.accepts(key)]
+        self.stored_common = source.read_common()
+        self.common = chosen.prune(self.stored_common)
+        chosen.require_all_used()
+        source.require_cover(self.keys)
+        self.names = new_names(
+            dict.fromkeys([*self.keys, *map(array_key, self.object_keys)]), rename
+        )
+        self.dtypes = {key: source.dtypes[key] for key in self.keys}
+        for key, stored in self.dtypes.items():
+            if dtype is not None and stored.is_floating_point and is_numeric(stored):
+                self.dtypes[key] = dtype
+        self.overflowed: dict[str, None] = {}
+
+    def nbytes(self, key: str) -> int:
+        return prod(self.source.shapes[key]) * self.dtypes[key].itemsize
+
+    def object_name(self, unique_key: str) -> str:
+        key = array_key(unique_key)
+        return self.names[key] + unique_key[len(key) :]
+
+    def path(self, key: str) -> tuple[Any, ...]:
+        """Where a tensor belongs in a nested state. One that is renamed goes to the top."""
+        name = self.names[key]
+        return self.source.checkpoint.key_paths.get(key, (name,)) if name == key else (name,)
+
+    def nesting_lost(self) -> list[str]:
+        """For a target that knows tensors by key alone."""
+        nested = [key for key in self.keys if len(self.path(key)) > 1]
+        if not nested:
+            return []
+        return [f"The nesting of {counted(len(nested), 'tensor')}; keys such as {nested[0]} remain"]
+
+    def cast(self, key: str, values: torch.Tensor, out: torch.Tensor) -> None:
+        if values.dtype == out.dtype:  # Some dtypes have no kernel for copying.
+            bits = _BITS.get(out.itemsize, out.dtype)
+            out.view(bits).copy_(values.view(bits))
+            return
+        if key not in self.overflowed and _overflows(values, out.dtype):
+            self.overflowed[key] = None
+        out.copy_(values)
+
+    def stream(self, keys: Iterable[str], meter: Meter) -> Iterator[memoryview]:
+        """The new bytes of whole tensors, in parts that last until the next is taken."""
+        source, scratch = self.source, self.source.new_buffer()
+        pieces = (p for key in keys for p in self.split(source.whole(key)))
+        for (key, _), values in source.stream(pieces):
+            result, dtype = values, self.dtypes[key]
+            if values.dtype != dtype:
+                result = scratch[: values.numel() * dtype.itemsize].view(dtype).view(values.shape)
+                self.cast(key, values, result)
+            yield memory_of(result)
+            meter.advance(result.nbytes)
+
+    def split(self, piece: Piece) -> Iterator[Piece]:
+        return self.source.split(piece, self.dtypes[piece.key].itemsize)
+
+    def cast_notes(self, overflowed: Iterable[str]) -> list[str]:
+        if self.cast_to is None:
+            return []
+        name, keys = name_of(self.cast_to), dict.fromkeys(overflowed)
+        changed = sum(dtype != self.source.dtypes[key] for key, dtype in self.dtypes.items())
+        notes = [f"Cast {counted(changed, 'floating-point tensor')} to {name}"]
+        if keys:
+            notes.append(f"Values beyond the range of {name} were lost in {some_of(keys)}")
+        return notes
+
+
+def _overflows(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    if (limit := _limit(values.dtype, dtype)) is None:
+        return False
+    for part in values.reshape(-1).split(_ELEMENTS_AT_ONCE):
+        wide = part.float() if part.itemsize == 1 else part
+        low, high = map(float, wide.aminmax())
+        within = -limit <= low and high <= limit  # Not so if there is a NaN.
+        if not within and bool(((wide.double().abs() > limit) & wide.isfinite()).any()):
+            return True
+    return False
+
+
+@cache
+def _limit(stored: torch.dtype, target: torch.dtype) -> float | None:
+    """None if the ranges are about the same, as those of float32 and bfloat16 are."""
+    limit = torch.finfo(target).max
+    return limit if limit < torch.finfo(stored).max / 2 else None

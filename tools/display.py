@@ -1,0 +1,156 @@
+"""Prints results: as text for people, or as JSON for scripts."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from itertools import islice, product
+from typing import TYPE_CHECKING, Any
+
+import rich.progress
+import torch
+from rich.console import Console
+
+from .session import say
+from .source import Progress, name_of
+from .wording import counted, format_size, printable
+
+if TYPE_CHECKING:
+    from .comparison import Comparison
+    from .conversion import Conversion
+    from .resharding import Resharding
+    from .verification import Verification
+
+_MOST_RANKS = 16
+_MOST_PROBLEMS = 50
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    columns = (
+        rich.progress.TextColumn(label),
+        rich.progress.BarColumn(),
+        rich.progress.DownloadColumn(),
+        rich.progress.TransferSpeedColumn(),
+        rich.progress.TimeRemainingColumn(),
+    )
+    with rich.progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def show(lines: Iterable[str]) -> None:
+    """Lines are never wrapped or cut, so that keys can be copied and searched."""
+    for line in lines:
+        print(printable(line))
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        say(note, "note")
+
+
+def problem_lines(problems: Sequence[str]) -> list[str]:
+    lines = [f"problem: {problem}" for problem in problems[:_MOST_PROBLEMS]]
+    if rest := len(problems) - len(lines):
+        lines.append(f"... and {rest:,} more, which --json lists")
+    return lines
+
+
+def show_json(value: Any) -> None:
+    print(json.dumps(_json_value(value), indent=2, allow_nan=False))
+
+
+def _json_value(value: Any) -> Any:
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {str(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_value(item) for item in value]
+    if isinstance(value, int | str | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return describe(value)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        number = f" = {value.item()}" if value.numel() == 1 and value.itemsize > 1 else ""
+        return f"tensor {name_of(value.dtype)} {list(value.shape)}{number}"
+    if isinstance(value, bytes | bytearray) and len(value) > 32:
+        return f"{len(value):,} bytes"
+    return repr(value)
+
+
+def show_verification(found: Verification, as_json: bool) -> None:
+    show_notes(found.notes)
+    if as_json:
+        show_json({"ok": found.ok, **vars(found)})
+        return
+    show(problem_lines(found.problems))
+    show(f"not checked: {line}" for line in found.unchecked)
+    read = f"{counted(found.tensors, 'tensor')}, {counted(found.objects, 'object')}"
+    if found.ok:
+        show([f"OK: {found.path} ({read}, {format_size(found.nbytes)})"])
+    else:
+        show([f"FAILED: {found.path} has {counted(len(found.problems), 'problem')}"])
+
+
+def show_comparison(found: Comparison, as_json: bool) -> None:
+    show_notes(found.notes)
+    if as_json:
+        show_json({"equal": found.equal, **vars(found)})
+        return
+    rows = [
+        (key, entry.status, "" if entry.largest is None else f"{entry.largest:.3g}", entry.detail)
+        for key, entry in found.keys.items()
+        if entry.status != "equal" or entry.detail
+    ]
+    if rows:
+        show(table([("key", "result", "largest", ""), *rows]))
+    counts = Counter(entry.status for entry in found.keys.values())
+    summary = ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "no keys"
+    show([f"{'SAME' if found.equal else 'DIFFERENT'}: {summary}"])
+
+
+def _show_remarks(done: Conversion | Resharding) -> None:
+    show_notes(done.notes)
+    for line in done.left_out:
+        say(line, "left out")
+
+
+def show_conversion(done: Conversion, as_json: bool) -> None:
+    _show_remarks(done)
+    if as_json:
+        show_json(done)
+        return
+    what = f"{counted(done.tensors, 'tensor')} ({format_size(done.nbytes)})"
+    show([f"Wrote {what} to {done.path} as {done.format}"])
+
+
+def show_resharding(done: Resharding, as_json: bool) -> None:
+    _show_remarks(done)
+    if as_json:
+        show_json(done)
+        return
+    ranks = zip(product(*map(range, done.sizes.values())), done.rank_bytes, strict=True)
+    rows = [(*map(str, place), format_size(nbytes)) for place, nbytes in islice(ranks, _MOST_RANKS)]
+    show(table([(*done.sizes, "reads"), *rows]))
+    if len(done.rank_bytes) > _MOST_RANKS:
+        least, most = format_size(min(done.rank_bytes)), format_size(max(done.rank_bytes))
+        show([f"... {len(done.rank_bytes):,} ranks in all, which read from {least} to {most} each"])
+    what = f"{counted(done.tensors, 'tensor')} in {counted(done.chunks, 'chunk')}"
+    show([f"Wrote {what} to {done.path}" if done.path else f"Would write {what}"])

@@ -1,0 +1,72 @@
+"""Finds the checkpoint that a location stands for, and relates locations to one another."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from dist_ckpt import CheckpointingException, CheckpointNotFoundError, Store, open_store
+
+Location = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def resolve(location: Location, storage_options: StorageOptions) -> tuple[str, list[str]]:
+    """The newest checkpoint of a run folder, with a note that says so; else the location.
+
+    The result is an address, which may hold credentials and must not be shown.
+    """
+    store = open_store(location, storage_options)
+    if store.size(_TRACKER) is None:
+        return store.address(), []
+    name = _tracked_folder(store)
+    return _below(store.address(), name), [f"Using {store.path(name)}, which {_TRACKER} names"]
+
+
+def _tracked_folder(store: Store) -> str:
+    data = store.read_bytes(_TRACKER, 0, min(store.existing_size(_TRACKER), 100))
+    text = data.decode("utf-8-sig", "replace").strip().lower()
+    if text != "release" and not text.isdecimal():
+        raise CheckpointNotFoundError(
+            f"{store.path(_TRACKER)} holds {text!r}, which is neither an iteration nor 'release'; "
+            "give the folder of one checkpoint"
+        )
+    name = text if text == "release" else f"iter_{int(text):07d}"
+    if not store.list(name):
+        raise CheckpointNotFoundError(
+            f"{store.path(_TRACKER)} names {name}, which is missing or empty; "
+            "give the folder of one checkpoint"
+        )
+    return name
+
+
+def _below(address: str, name: str) -> str:
+    folder, mark, query = address.partition("?") if is_remote(address) else (address, "", "")
+    return f"{folder.rstrip('/')}/{name}{mark}{query}"
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def canonical(path: str) -> str:
+    """One spelling for all that lead to the same place."""
+    return path.rstrip("/") if is_remote(path) else os.path.realpath(path)
+
+
+def folder_and_name(path: str) -> tuple[str, str]:
+    folder, _, name = path.rstrip("/").rpartition("/")
+    return folder or "/", name
+
+
+def refuse_nesting(source: Location, destination: str, storage_options: StorageOptions) -> None:
+    source = open_store(source, storage_options).path()
+    outer, inner = canonical(source), canonical(destination)
+    if f"{inner}/".startswith(f"{outer}/"):
+        relation = "is" if inner == outer else "lies inside"
+        raise CheckpointingException(
+            f"The destination {destination} {relation} the source {source}; choose another place"
+        )

@@ -1,0 +1,177 @@
+"""Rewrites a checkpoint's chunks so that each rank of a future job reads only its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from dist_ckpt import Box, CheckpointingException, CheckpointLayoutError
+
+from .contents import Contents
+from .conversion import format_argument
+from .destination import Destination
+from .layout import Layout, parse_layout, read_layout
+from .locations import Location, StorageOptions, refuse_nesting, resolve
+from .selection import Filter
+from .sharded_output import FORMATS, write_sharded
+from .source import DEFAULT_MEMORY, Progress, Size, Source, memory_limit, piece_size
+from .team import Team
+from .wording import counted, some_of
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+MAX_CHUNKS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Resharding:
+    path: str | None  # None after a dry run.
+    sizes: dict[str, int]
+    rank_bytes: list[int]  # What each rank will read. The last of `sizes` varies fastest.
+    tensors: int
+    chunks: int
+    left_out: list[str]
+    notes: list[str]
+
+
+class _Cuts(NamedTuple):
+    """How one shape is cut: for each axis, the parallel sizes that do so, outermost first."""
+
+    shape: tuple[int, ...]
+    names: tuple[tuple[str, ...], ...]
+
+    def spans(self, sizes: Mapping[str, int]) -> list[list[tuple[int, int]]]:
+        """The start and length of each part of each axis. The last may be short or empty."""
+        axes = []
+        for length, names in zip(self.shape, self.names, strict=True):
+            spans = [(0, length)]
+            for count in (sizes[name] for name in names):
+                spans = [part for span in spans for part in _chunk(*span, count)]
+            axes.append(spans)
+        return axes
+
+
+def reshard(
+    source: Location,
+    destination: Location | None = None,
+    *,
+    shards: int | None = None,
+    axis: int | None = None,
+    layout: Location | Mapping[str, Any] | None = None,
+    to: str = "torch_dist",
+    dry_run: bool = False,
+    overwrite: bool = False,
+    memory: Size = DEFAULT_MEMORY,
+    progress: Progress = None,
+    process_group: ProcessGroup | None = None,
+    timeout: float | None = None,
+    storage_options: StorageOptions = None,
+) -> Resharding:
+    """Cut every tensor into `shards` along `axis`, or as a layout file or its dict says.
+
+    In a process group all ranks must call it, and share the work.
+    """
+    team, target = Team(process_group), format_argument(to, FORMATS)
+    if (shards is None) == (layout is None) or (shards is None and axis is not None):
+        raise CheckpointingException("Give either --shards, perhaps with --axis, or --layout")
+    if destination is None and not dry_run:
+        raise CheckpointingException("Give a destination, or --dry-run")
+    resolved, notes = team.on_first(lambda: resolve(source, storage_options))
+
+    def prepare() -> tuple[Layout, Contents, dict[str, _Cuts], Destination | None]:
+        place = None
+        if destination is not None:
+            place = Destination(
+                destination,
+                is_file=False,
+                overwrite=overwrite,
+                memory=memory_limit(memory),
+                storage_options=storage_options,
+            )
+            refuse_nesting(source, place.path, storage_options)
+        if layout is None:
+            simple = {"parallel": {"shards": shards}, "axes": {"*": {"shards": axis or 0}}}
+            wanted = parse_layout(simple, "--shards")
+        elif isinstance(layout, Mapping):
+            wanted = parse_layout(layout, "The layout")
+        else:
+            wanted = read_layout(layout, storage_options)
+        opened = Source(resolved, piece_size(memory, resolved), storage_options)
+        contents = Contents(opened, Filter((), ()), {}, None)
+        return wanted, contents, _plan(wanted, opened, lenient=layout is None), place
+
+    wanted, contents, plan, place = team.each(prepare)
+    spans = {cuts: cuts.spans(wanted.sizes) for cuts in set(plan.values())}
+    filled = {cuts: [[s for s in axis if s[1]] for axis in axes] for cuts, axes in spans.items()}
+    chunks = sum(prod(map(len, filled[cuts])) for cuts in plan.values())
+    if chunks > MAX_CHUNKS:
+        raise CheckpointLayoutError(
+            f"{wanted.origin}: that makes {chunks:,} chunks, and the limit is {MAX_CHUNKS:,}"
+        )
+    if whole := [key for key, cuts in plan.items() if not any(cuts.names)]:
+        notes.append(
+            f"Every rank reads all of {counted(len(whole), 'tensor')}: {some_of(whole, 3)}"
+        )
+    irregular = {c for c, axes in spans.items() if any(a[0][1] != a[-1][1] for a in axes)}
+    if uneven := [key for key, cuts in plan.items() if cuts in irregular]:
+        notes.append(f"Cut unevenly, as torch.chunk does: {some_of(uneven, 3)}")
+
+    path, left_out = None, []
+    if place is not None and not dry_run:
+        boxes = {cuts: list(map(_box, product(*axes))) for cuts, axes in filled.items()}
+        by_key = {key: boxes[cuts] for key, cuts in plan.items()}
+        left_out = write_sharded(contents, by_key, target, place, team, progress, timeout)
+        path = place.path
+    rank_bytes = _rank_bytes(wanted.sizes, plan, contents.source)
+    return Resharding(path, wanted.sizes, rank_bytes, len(plan), chunks, left_out, notes)
+
+
+def _plan(layout: Layout, source: Source, *, lenient: bool) -> dict[str, _Cuts]:
+    """A scalar stays whole. So does, if `lenient`, any tensor that lacks the axis."""
+    rules, plan = layout.assign(source.shapes), {}
+    for key, shape in source.shapes.items():
+        names: list[tuple[str, ...]] = [()] * len(shape)
+        for name, axis in rules[key].axes.items() if key in rules and shape else ():
+            if -len(shape) <= axis < len(shape):
+                names[axis] += (name,)
+            elif not lenient:
+                raise CheckpointLayoutError(
+                    f"{layout.origin}: {rules[key].pattern!r} cuts axis {axis} of {key!r}, whose "
+                    f"shape is {list(shape)}; give that key a pattern of its own, further up"
+                )
+        plan[key] = _Cuts(shape, tuple(names))
+    return plan
+
+
+def _chunk(start: int, length: int, count: int) -> list[tuple[int, int]]:
+    step = -(-length // count)
+    return [(start + n * step, max(0, min(step, length - n * step))) for n in range(count)]
+
+
+def _box(spans: tuple[tuple[int, int], ...]) -> Box:
+    return Box(tuple(start for start, _ in spans), tuple(length for _, length in spans))
+
+
+def _rank_bytes(sizes: dict[str, int], plan: Mapping[str, _Cuts], source: Source) -> list[int]:
+    itemsizes = Counter[_Cuts]()
+    for key, cuts in plan.items():
+        itemsizes[cuts] += source.dtypes[key].itemsize
+    mesh = tuple(sizes.values())
+    coordinates = dict(zip(sizes, np.indices(mesh, sparse=True), strict=True))
+    total = np.zeros(mesh, np.int64)
+    for cuts, itemsize in itemsizes.items():
+        nbytes: Any = itemsize
+        for names, spans in zip(cuts.names, cuts.spans(sizes), strict=True):
+            part: Any = 0
+            for name in names:
+                part = part * sizes[name] + coordinates[name]
+            nbytes = nbytes * np.array([length for _, length in spans], np.int64)[part]
+        total += nbytes
+    return [int(nbytes) for nbytes in total.flat]

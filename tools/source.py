@@ -1,0 +1,212 @@
+"""A checkpoint that is read piece by piece, within a memory limit."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from dist_ckpt import (
+    Box,
+    CheckpointCorruptError,
+    CheckpointingException,
+    CheckpointWarning,
+    ShardedObject,
+    ShardedTensor,
+    open_checkpoint,
+    open_store,
+)
+
+from .locations import StorageOptions, is_remote
+from .wording import format_size, parse_size, some_of
+
+Size = int | str
+Progress = Callable[[int, int], object] | None  # Is given the bytes done, and the bytes in all.
+
+DEFAULT_MEMORY = "512MB"
+_LEAST_MEMORY = 1_000_000
+# Buffers for reading, casting and writing, on several threads, are each the size of a piece.
+_PIECES_IN_MEMORY = 16
+# Larger pieces only fall out of the CPU's cache, unless every request is a round trip.
+_LOCAL_PIECE_BYTES = 16 << 20
+_MOST_IN_BATCH = 1024
+_ALIGNMENT = 16
+
+
+class Piece(NamedTuple):
+    key: str
+    box: Box
+
+
+def size_argument(name: str, size: Size, least: int) -> int:
+    nbytes = parse_size(size) if isinstance(size, str) else size
+    if not isinstance(nbytes, int):
+        raise CheckpointingException(f"{name} must be a size such as 256MB or 2GiB, not {size!r}")
+    if nbytes < least:
+        raise CheckpointingException(
+            f"{name} must be at least {format_size(least)}, not {size!r}; write it as in 256MB"
+        )
+    return nbytes
+
+
+def memory_limit(memory: Size) -> int:
+    return size_argument("--memory", memory, _LEAST_MEMORY)
+
+
+def piece_size(memory: Size, *paths: str) -> int:
+    share = memory_limit(memory) // _PIECES_IN_MEMORY
+    nbytes = share if any(map(is_remote, paths)) else min(share, _LOCAL_PIECE_BYTES)
+    return nbytes - nbytes % _ALIGNMENT
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_numeric(dtype: torch.dtype) -> bool:
+    """Whether torch can compute with it. Packed and opaque dtypes can only be copied."""
+    name = name_of(dtype)
+    small_integer = name.startswith(("int", "uint")) and int(name.partition("int")[2]) < 8
+    return not small_integer and not name.startswith(("bits", "float4", "qint", "quint"))
+
+
+def as_bytes(values: torch.Tensor) -> torch.Tensor:
+    """Of a contiguous tensor."""
+    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+
+
+def memory_of(values: torch.Tensor) -> memoryview:
+    return as_bytes(values).numpy().data
+
+
+class Meter:
+    """Counts bytes for a progress callback, from any thread."""
+
+    def __init__(self, progress: Progress, total: int) -> None:
+        self._progress, self._total, self._done = progress, total, 0
+        self._lock = threading.Lock()
+        self.advance(0)
+
+    def advance(self, nbytes: int) -> None:
+        if self._progress is not None:
+            with self._lock:
+                self._done += nbytes
+                self._progress(self._done, self._total)
+
+
+class Source:
+    def __init__(self, address: str, piece_bytes: int, storage_options: StorageOptions) -> None:
+        self.path = open_store(address, storage_options).path()
+        self.piece_bytes = piece_bytes
+        self.checkpoint = open_checkpoint(
+            address, memory_budget=piece_bytes, storage_options=storage_options
+        )
+        # The store of a file is the folder that holds it.
+        self.is_file = len(self.checkpoint.store.path()) < len(self.path)
+        self.shapes = {key: info.shape for key, info in self.checkpoint.tensors.items()}
+        self.dtypes: dict[str, torch.dtype] = {}
+        for key, info in self.checkpoint.tensors.items():
+            if not isinstance(dtype := vars(torch).get(info.dtype), torch.dtype):
+                raise CheckpointingException(
+                    f"{key!r} is {info.dtype}, which this torch lacks; upgrade torch"
+                )
+            self.dtypes[key] = dtype
+
+    def whole(self, key: str) -> Piece:
+        return Piece(key, Box.whole(self.shapes[key]))
+
+    def nbytes(self, piece: Piece) -> int:
+        return piece.box.volume * self.dtypes[piece.key].itemsize
+
+    def tensor_bytes(self, key: str) -> int:
+        return prod(self.shapes[key]) * self.dtypes[key].itemsize
+
+    def stored_boxes(self, key: str) -> list[Box]:
+        return [box for box in self.checkpoint.chunks(key) if box.volume]
+
+    def file_faults(self) -> list[str]:
+        path = self.checkpoint.store.path
+        return [
+            f"{path(name)} is missing"
+            if size is None
+            else f"{path(name)} is cut short: it has {size:,} of {needed:,} bytes"
+            for name, size, needed in self.checkpoint.files()
+            if size is None or size < needed
+        ]
+
+    def require_cover(self, keys: Iterable[str]) -> None:
+        """Also keeps an absurd shape from being taken for work to do."""
+        faults = self.checkpoint.cover_faults()
+        if faulty := [f"{key!r} has {faults[key]}" for key in keys if key in faults]:
+            raise CheckpointCorruptError(f"{self.path} is incomplete: {some_of(faulty, 3)}")
+
+    def split(self, piece: Piece, itemsize: int = 0) -> Iterator[Piece]:
+        """Parts in row-major order, which also fit as elements of `itemsize` bytes."""
+        limit = self.piece_bytes // max(itemsize, self.dtypes[piece.key].itemsize)
+        return (Piece(piece.key, box) for box in piece.box.split(limit) if box.volume)
+
+    def batches(self, pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+        """Runs that fit in one buffer. Reading has a cost for each call, which they share."""
+        batch: list[Piece] = []
+        used = 0
+        for piece in pieces:
+            nbytes = _padded(self.nbytes(piece))
+            if batch and (used + nbytes > self.piece_bytes or len(batch) == _MOST_IN_BATCH):
+                yield batch
+                batch, used = [], 0
+            batch.append(piece)
+            used += nbytes
+        if batch:
+            yield batch
+
+    def new_buffer(self) -> torch.Tensor:
+        return torch.empty(self.piece_bytes, dtype=torch.uint8, device="cpu")
+
+    def read(self, batch: Sequence[Piece], buffer: torch.Tensor) -> list[torch.Tensor]:
+        """The values of each piece, in the memory of `buffer`."""
+        leaves, start = [], 0
+        for piece in batch:
+            (key, (offsets, sizes)), nbytes = piece, self.nbytes(piece)
+            data = buffer[start : start + nbytes].view(self.dtypes[key]).view(sizes)
+            leaves.append(
+                ShardedTensor(key, data, data.dtype, sizes, self.shapes[key], offsets, None)
+            )
+            start += _padded(nbytes)
+        return list(self.checkpoint.read(dict(enumerate(leaves))).values())
+
+    def stream(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, torch.Tensor]]:
+        """Each piece with its values, which last until the next is taken. It reads ahead."""
+        buffers = [self.new_buffer(), self.new_buffer()]
+        ready: Iterable[tuple[Piece, torch.Tensor]] = ()
+        pool = ThreadPoolExecutor(1)
+        try:
+            for number, batch in enumerate(self.batches(pieces)):
+                reading = pool.submit(self.read, batch, buffers[number % 2])
+                yield from ready
+                ready = zip(batch, reading.result(), strict=True)
+            yield from ready
+        finally:
+            pool.shutdown(wait=False)  # An interrupt must not wait for storage that stalls.
+
+    def read_common(self) -> dict[Any, Any]:
+        return _tolerating_placeholders(self.checkpoint.read_common)
+
+    def read_objects(self, unique_keys: Iterable[str]) -> dict[str, Any]:
+        leaves = {key: ShardedObject.empty_from_unique_key(key) for key in unique_keys}
+        return _tolerating_placeholders(lambda: self.checkpoint.read(leaves)) if leaves else {}
+
+
+def _padded(nbytes: int) -> int:
+    return nbytes + -nbytes % _ALIGNMENT
+
+
+def _tolerating_placeholders(read: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
+    """Every operation here handles placeholders, so the advice on avoiding them does not apply."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Placeholder", CheckpointWarning)
+        return read()
