@@ -49,6 +49,11 @@ class IndexReader(CheckpointReader):
                 extent, data_start = self._index.tensor_chunk(key, number)
                 by_file.setdefault(extent.file, extent)
                 slabs = [s for read in reads for s in read.slabs(data_start, ranges.slab_bytes)]
+                # The zip's directory can lie in a block of its own, which DCP would trust.
+                if job.verify and extent.length > extent.block_size:
+                    end = data_start + reads[0].chunk.volume * reads[0].dtype.itemsize
+                    if any(slab.start + slab.length == end for slab in slabs):
+                        slabs.append(Slab(extent.length - 1, 1, memoryview(bytearray(1))))
                 ranges.add(extent, slabs)
             run_parallel(self._check_file, list(by_file.values()), self._thread_count)
             for wanted in job.objects:
