@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,11 @@ from fsspec.core import url_to_fs
 from fsspec.spec import AbstractBufferedFile
 
 from ..errors import CheckpointCorruptError, CheckpointStorageError, describe
-from .remote import Failure, RemoteStore, Result
+from .remote import PASSING_STATUSES, Failure, RemoteStore, Result
 from .store import Bytes, FileWriter, MissingFileError, checked_name, scatter
 
 log = logging.getLogger("dist_ckpt")
 
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _NO_CACHES = {"skip_instance_cache": True, "use_listings_cache": False}
 
 
@@ -27,7 +26,7 @@ class FileSystemStore(RemoteStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         self._turn: AbstractContextManager[object] = nullcontext()
-        self._fs, root = self._request("open", "", partial(_connect, url, options))
+        self._fs, root = self._once("", partial(_connect, url, options), "open")
         root, mark, query = root.partition("?") if root.startswith("http") else (root, "", "")
         self._root, self._query = root.rstrip("/"), mark + query
         if isinstance(self._fs, AsyncFileSystem):
@@ -94,7 +93,7 @@ class FileSystemStore(RemoteStore):
             return Failure.UNREACHABLE
         passing = (
             isinstance(cause, ConnectionError | TimeoutError)
-            or getattr(cause, "status", None) in _PASSING_STATUSES
+            or getattr(cause, "status", None) in PASSING_STATUSES
         )
         return Failure.PASSING if passing else Failure.FINAL
 
@@ -124,15 +123,17 @@ class FileSystemStore(RemoteStore):
         # An object store has no folders, and would try to make the bucket.
         if not isinstance(self._fs, AsyncFileSystem):
             self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-        return self._fs.open(path, "wb")
+        with suppress(NotImplementedError):
+            return self._fs.open(path, "wb")
+        raise self._failed("write", name, "the file system is read-only")
 
-    def _once(self, name: str, step: Callable[[], Result]) -> Result:
-        """A step of a stream, which cannot be repeated."""
+    def _once(self, name: str, step: Callable[[], Result], action: str = "write") -> Result:
+        """A step that is not repeated, as those of a stream cannot be."""
         try:
             return step()
         except Exception as error:
             cause = describe(error)
-        raise self._failed("write", name, cause)
+        raise self._failed(action, name, cause)
 
     def _discard(self, name: str, file: Any) -> None:
         """Closing a file, or only dropping it, would publish what has been written so far."""

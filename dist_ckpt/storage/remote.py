@@ -18,6 +18,8 @@ from .urls import scrubbed, shown
 
 Result = TypeVar("Result")
 
+PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+
 _LONGEST_PATIENCE = 120.0
 _FEWEST_ATTEMPTS = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
@@ -26,7 +28,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 class Failure(Enum):
     FINAL = "trying again cannot help"
     PASSING = "the server is busy, or the connection broke"
-    UNREACHABLE = "no connection could be made"
+    UNREACHABLE = "the server may not be there at all"
 
 
 @dataclass

@@ -13,9 +13,9 @@ from urllib.parse import unquote
 from fsspec.config import conf as fsspec_defaults
 
 from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
-from .parts import MOST_PARTS, Body, PartWriter, part_size
+from .parts import MOST_PARTS, PartWriter, part_size
 from .remote import Failure, RemoteStore
-from .s3_client import check_options, classify, client_for, error_code
+from .s3_client import Bucket, Reply, classify
 from .store import Bytes, FileWriter, Head, MissingFileError, checked_name, scatter
 from .urls import LOGIN
 from .watch import run_parallel, run_together
@@ -24,8 +24,6 @@ log = logging.getLogger("dist_ckpt")
 
 _RECEIVE_BYTES = 256 << 10
 _DEFAULT_CONCURRENCY = 16
-
-_Reply = dict[str, Any]
 
 
 class S3Store(RemoteStore):
@@ -36,12 +34,12 @@ class S3Store(RemoteStore):
         in_url = {"key": unquote(login[1]), "secret": unquote(login[2])} if login else {}
         merged = {**fsspec_defaults.get("s3", {}), **in_url, **options}
         super().__init__(url, {name: value for name, value in merged.items() if value is not None})
-        check_options(self._options)
-        self._bucket, _, folder = self._shown.partition("://")[2].partition("/")
-        if not self._bucket:
-            raise CheckpointingException(f"{url!r} names no bucket; write s3://bucket/folder")
+        bucket, _, folder = self._shown.partition("://")[2].partition("/")
+        if not bucket:
+            raise CheckpointingException("The URL names no bucket; write s3://bucket/folder")
+        self._bucket = Bucket(bucket, self._options)
         self._prefix = "".join(f"{step}/" for step in folder.split("/") if step)
-        self._shown = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
+        self._shown = f"s3://{bucket}/{self._prefix}".rstrip("/")
         self.concurrency = self._options.get("max_concurrency", _DEFAULT_CONCURRENCY)
         if not isinstance(self.concurrency, int) or self.concurrency < 1:
             raise CheckpointingException(
@@ -115,28 +113,10 @@ class S3Store(RemoteStore):
     def _folder_key(self, folder: str) -> str:
         return f"{self._key(folder)}/" if folder else self._prefix
 
-    def _send(self, method: str, expected: Collection[str] = (), **fields: Any) -> _Reply:
-        """One attempt. An error whose code is `expected` gives the reply {"Refused": code}."""
-        client = client_for(self._options)
-        extra = dict(self._options.get("s3_additional_kwargs", {}))
-        if self._options.get("requester_pays"):
-            extra["RequestPayer"] = "requester"
-        model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
-        extra = {name: value for name, value in extra.items() if name in model.input_shape.members}
-        if "Body" in fields:
-            fields["Body"] = Body(fields["Body"])
-        try:
-            reply: _Reply = getattr(client, method)(**(extra | fields), Bucket=self._bucket)
-        except Exception as error:
-            if error_code(error) not in expected:
-                raise
-            return {"Refused": error_code(error)}
-        return reply
-
     def _call(
         self, action: str, name: str, method: str, expected: Collection[str] = (), **fields: Any
-    ) -> _Reply:
-        attempt = partial(self._send, method, expected, **fields)
+    ) -> Reply:
+        attempt = partial(self._bucket.send, method, expected, **fields)
         return self._request(action, name, attempt, is_cleanup=action == "abort the upload of")
 
     def _put(self, name: str, buffers: Sequence[Bytes], **condition: str) -> bool:
@@ -151,7 +131,7 @@ class S3Store(RemoteStore):
         def attempt() -> Head | None:
             span = f"bytes={offset}-{offset + length - 1}"
             expected = ("NoSuchKey", "InvalidRange")
-            reply = self._send("get_object", expected, Key=self._key(name), Range=span)
+            reply = self._bucket.send("get_object", expected, Key=self._key(name), Range=span)
             if refusal := reply.get("Refused"):
                 return None if refusal == "NoSuchKey" else Head(0, b"", None)
             with closing(reply["Body"]) as body:
@@ -220,10 +200,10 @@ class _Upload:
     def begin(self) -> None:
         store, attempts = self._store, 0
 
-        def attempt() -> _Reply:
+        def attempt() -> Reply:
             nonlocal attempts
             attempts += 1
-            return store._send("create_multipart_upload", Key=self._key)
+            return store._bucket.send("create_multipart_upload", Key=self._key)
 
         self._id = store._request("write", self._name, attempt)["UploadId"]
         if attempts > 1:  # An attempt whose reply was lost has opened an upload too.
@@ -251,6 +231,6 @@ class _Upload:
         except CheckpointStorageError as error:
             log.warning("An upload stays open until the next save there: %s", error)
 
-    def _call(self, method: str, expected: Collection[str] = (), **fields: Any) -> _Reply:
+    def _call(self, method: str, expected: Collection[str] = (), **fields: Any) -> Reply:
         fields |= {"Key": self._key, "UploadId": self._id}
         return self._store._call("write", self._name, method, expected, **fields)

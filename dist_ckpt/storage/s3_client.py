@@ -11,7 +11,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
 
@@ -22,7 +22,10 @@ from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
 from ..errors import CheckpointingException
-from .remote import Failure
+from .parts import Body
+from .remote import PASSING_STATUSES, Failure
+
+Reply = dict[str, Any]
 
 _CLIENT_ARGUMENTS = {
     "key": "aws_access_key_id",
@@ -56,7 +59,7 @@ _PASSING_CODES = {
     *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
     *("SlowDown", "InternalError", "OperationAborted", "ConditionalRequestConflict"),
 }
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired"}
 _BROKEN_CONNECTION = (
     *(exceptions.HTTPClientError, exceptions.IncompleteReadError),
     *(ResponseParserError, HTTPError, ConnectionError, TimeoutError),
@@ -76,21 +79,53 @@ def _forget_clients() -> None:
 os.register_at_fork(after_in_child=_forget_clients)  # A child must not use its parent's sockets.
 
 
-def check_options(options: Mapping[str, Any]) -> None:
-    if unknown := sorted(map(str, options.keys() - _OPTIONS - _IGNORED_OPTIONS)):
-        raise CheckpointingException(
-            f"storage_options for S3 has no {', '.join(unknown)}; it takes "
-            f"{', '.join(sorted(_OPTIONS))}. The region goes in client_kwargs, as region_name"
-        )
+class Bucket:
+    """Sends requests, once each. It keeps one client for as long as the credentials are good."""
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        if unknown := sorted(map(str, options.keys() - _OPTIONS - _IGNORED_OPTIONS)):
+            raise CheckpointingException(
+                f"storage_options for S3 has no {', '.join(unknown)}; it takes "
+                f"{', '.join(sorted(_OPTIONS))}. The region goes in client_kwargs, as region_name"
+            )
+        self._name, self._options = name, options
+        self._client: Any = None
+        self._process = 0
+
+    def send(self, method: str, expected: Collection[str] = (), **fields: Any) -> Reply:
+        """An error whose code is `expected` gives the reply {"Refused": code}."""
+        if self._process != os.getpid():
+            self._client, self._process = client_for(self._options), os.getpid()
+        client = self._client
+        reply = self._send(client, method, {*expected, *_EXPIRED_CODES}, fields)
+        if reply.get("Refused") not in _EXPIRED_CODES:
+            return reply
+        self._client = client_for(self._options, expired=client)
+        return self._send(self._client, method, expected, fields)
+
+    def _send(self, client: Any, method: str, expected: Collection[str], fields: Reply) -> Reply:
+        extra = dict(self._options.get("s3_additional_kwargs", {}))
+        if self._options.get("requester_pays"):
+            extra["RequestPayer"] = "requester"
+        model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
+        extra = {name: value for name, value in extra.items() if name in model.input_shape.members}
+        body = {"Body": Body(fields["Body"])} if "Body" in fields else {}
+        try:
+            reply: Reply = getattr(client, method)(**(extra | fields | body), Bucket=self._name)
+        except exceptions.ClientError as error:
+            if _code(error) not in expected:
+                raise
+            return {"Refused": _code(error)}
+        return reply
 
 
-def client_for(options: Mapping[str, Any]) -> Any:
+def client_for(options: Mapping[str, Any], expired: object = None) -> Any:
     environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
     identity, now = repr((options, environment)), time.monotonic()
     with _lock:
         for old in [key for key, (made, _) in _clients.items() if now - made > _CLIENT_SECONDS]:
             del _clients[old]
-        if identity not in _clients:
+        if identity not in _clients or _clients[identity][1] is expired:
             _clients[identity] = now, _new_client(options)
         return _clients[identity][1]
 
@@ -122,16 +157,17 @@ def _add_md5(request: Any, **_: object) -> None:
         request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
-def error_code(error: Exception) -> str:
-    is_reply = isinstance(error, exceptions.ClientError)
-    return str(vars(error)["response"].get("Error", {}).get("Code")) if is_reply else ""
+def _code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code"))
 
 
 def classify(error: Exception) -> Failure:
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        passing = status in _PASSING_STATUSES or error_code(error) in _PASSING_CODES
-        return Failure.PASSING if passing else Failure.FINAL
+        if status in PASSING_STATUSES or _code(error) in _PASSING_CODES:
+            return Failure.PASSING
+        # Without a name, the error's body was cut off, or what answered is no S3 server.
+        return Failure.UNREACHABLE if _code(error).isdigit() else Failure.FINAL
     if isinstance(error, exceptions.ConnectionError):
         return Failure.UNREACHABLE
     return Failure.PASSING if isinstance(error, _BROKEN_CONNECTION) else Failure.FINAL

@@ -7,8 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
 
-# A password may hold "/" and "@" unescaped. Digits after the colon are a port.
-LOGIN = re.compile(r"(?<=://)([^/:\s]*):(?!\d+/|/)((?:(?!://)[^@\s])*(?:@[^/@\s]*)*)@")
+# A password may hold "/" and "@". Digits after the colon are a port, but a bucket has none.
+LOGIN = re.compile(
+    r"(?:(?<=s3://)|(?<=s3a://)|(?<=://)(?![^/:]*:\d*/))"
+    r"([^/:\s]*):((?:(?!://)[^@\s])*(?:@[^/@\s]*)*)@"
+)
 _TOKEN_AS_USER = re.compile(r"(https?://)([^/@\s]+)@")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?([^\s'\"]+)")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection_string", re.I)
