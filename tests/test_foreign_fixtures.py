@@ -17,7 +17,13 @@ import torch
 from safetensors.torch import load_file
 
 import dist_ckpt
-from dist_ckpt import CheckpointWarning, Placeholder, ShardedObject, ShardedTensor
+from dist_ckpt import (
+    CheckpointCorruptError,
+    CheckpointWarning,
+    Placeholder,
+    ShardedObject,
+    ShardedTensor,
+)
 from tests.megatron_ranks import blank, exact, raw_bytes
 
 DATA = Path(__file__).parent / "data" / "foreign"
@@ -25,12 +31,13 @@ FLATTENED = [f"mcore_0_{minor}_torch_dist_flat" for minor in (9, 13, 15)]
 WITH_ENUMS = [*FLATTENED, "mcore_0_16_torch_dist_tp2pp2", "mcore_0_21_torch_dist_tp2pp2"]
 MEGATRON = [*WITH_ENUMS, "mcore_0_16_gpt_model"]
 DCP = "dcp_2_13_fsdp2_adam"
+VARIANTS = [f"dcp_2_13_{variant}" for variant in ("hf_sharded", "per_rank_metadata", "zstd")]
 
 
 @pytest.fixture(autouse=True)
-def _without_megatron():
-    yield
-    assert "megatron" not in sys.modules
+def _without_megatron(monkeypatch):
+    for name in {"megatron", *(name for name in sys.modules if name.startswith("megatron."))}:
+        monkeypatch.setitem(sys.modules, name, None)  # Makes its import fail.
 
 
 def checkpoint(name):
@@ -91,7 +98,7 @@ def described(value):
     return [described(item) for item in value] if isinstance(value, list) else value
 
 
-@pytest.mark.parametrize("name", [*MEGATRON, DCP])
+@pytest.mark.parametrize("name", [*MEGATRON, DCP, *VARIANTS])
 def test_tensors_come_back_whole_in_their_logical_shapes(name):
     assert dist_ckpt.check_is_distributed_checkpoint(checkpoint(name))
     assert exact(dist_ckpt.load_plain_tensors(checkpoint(name))) == exact(expected_tensors(name))
@@ -142,6 +149,64 @@ def test_dcps_plain_values_come_back_nested():
     assert exact(described(common)) == exact(
         {"optim": {"param_groups": [group]}, "trainer": trainer}
     )
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_plain_values_of_dcps_variants_come_back(name):
+    items = {key: item["data"] for key, item in expected(name)["objects"].items()}
+    assert exact(dist_ckpt.load_common_state_dict(checkpoint(name))) == exact(items)
+    assert dist_ckpt.load_sharded_metadata(checkpoint(name)).keys() == {*expected(name)["tensors"]}
+
+
+def test_only_plain_dcp_knows_where_its_tensors_were():
+    paths = dist_ckpt.open_checkpoint(checkpoint(DCP)).key_paths
+    assert paths.keys() == expected(DCP)["tensors"].keys()
+    assert all(".".join(map(str, path)) == key for key, path in paths.items())
+    assert {path[:3] for path in paths.values() if path[0] == "trainer"} >= {
+        ("trainer", "history", 0)
+    }
+    assert not dist_ckpt.open_checkpoint(checkpoint(FLATTENED[0])).key_paths
+
+
+@pytest.mark.parametrize("name", [*MEGATRON, DCP, *VARIANTS])
+def test_the_listed_files_are_the_checkpoint(name):
+    listed = dist_ckpt.open_checkpoint(checkpoint(name)).files()
+    there = {file.name: file.stat().st_size for file in checkpoint(name).iterdir()}
+    assert {file.name: file.size for file in listed} == there
+    assert all(f.needed == f.size for f in listed if f.name.endswith((".distcp", ".safetensors")))
+
+
+def test_an_audit_compares_every_file_with_the_integrity_manifest(path):
+    shutil.copytree(checkpoint("mcore_0_21_torch_dist_tp2pp2"), path)
+    assert dist_ckpt.open_checkpoint(path).audit() == []
+    with (path / "__2_0.distcp").open("ab") as file:
+        file.write(b"\0")
+    with pytest.raises(CheckpointCorruptError, match=r"integrity\.json does not match __2_0"):
+        dist_ckpt.open_checkpoint(path).audit()
+    (path / "integrity.json").unlink()
+    [note] = dist_ckpt.open_checkpoint(path).audit()
+    assert "integrity.json" in note
+
+
+def load_thirds(rank):
+    for name in [*MEGATRON, DCP, *VARIANTS]:
+        request, wanted = {}, {}
+        for key, whole in expected_tensors(name).items():
+            if whole.dim():
+                start, stop = (whole.shape[-1] * part // 3 for part in (rank, rank + 1))
+                part = wanted[key] = whole[..., start:stop]
+                offsets = (*[0] * (whole.dim() - 1), start)
+                data = blank(part.shape, part.dtype)
+                request[key] = ShardedTensor(
+                    key, data, part.dtype, part.shape, whole.shape, offsets, None
+                )
+        with placeholders(name):
+            loaded = dist_ckpt.load({"parts": request}, checkpoint(name))["parts"]
+        assert wanted and exact(loaded) == exact(wanted), name
+
+
+def test_all_of_them_load_into_uneven_shards_of_the_last_axis(ranks):
+    ranks(3).run(load_thirds)
 
 
 def load_flattened(rank, name):

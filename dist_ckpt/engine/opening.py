@@ -35,6 +35,7 @@ from ..storage.record import (
     Format,
     Record,
     current_record,
+    is_save_folder,
     read_marker,
 )
 from ..storage.store import Checksum, MissingFileError, Store, open_range, read_pieces
@@ -77,16 +78,17 @@ def locate(store: WatchedStore, *, verify: bool, distributed_only: bool = False)
 
 def check_nothing_is_hidden(store: WatchedStore) -> None:
     """Refuse a save that would be found in place of a checkpoint that it does not replace."""
-    names = set(store.list())
+    names = {name for name in store.list() if not is_save_folder(name)}
     if names & {METADATA, MARKER}:
         return
     if not names:
         # Credentials may reach no further than the location's own folder.
+        file = None
         with suppress(CheckpointStorageError):
-            names = {file[1]} if (file := store.as_file()) else names
-        if names:
+            file = store.as_file()
+        if file:
             raise CheckpointExistsError(f"{store.path()} is a file; save to a directory")
-    if all(name.startswith("save-") for name in names) or current_record(store):
+    if not names or current_record(store):
         return
     located = _locate_unmarked(store, Search(store), False, True)
     if located and located.record is None:

@@ -10,7 +10,7 @@ from ..errors import CheckpointNotFoundError, CheckpointStorageError, abridge
 from ..plugins.files import FileLoadStrategy
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import all_load_strategies
-from ..storage.record import COMMON, MARKER, METADATA, save_folders
+from ..storage.record import COMMON, MARKER, METADATA, is_save_folder
 from ..storage.watch import WatchedStore, run_parallel
 
 NEMO_FOLDERS = ("weights", "model_weights")
@@ -51,15 +51,17 @@ class Search:
     def inside(self, *, files: bool) -> Target | None:
         """The one obvious checkpoint in the folder."""
         store = self._store
-        targets = [Target(name) for name in NEMO_FOLDERS if self._is_checkpoint(store.within(name))]
+        names = store.list()
+        # A web server may list nothing, so the usual names are tried all the same.
+        folders = [name for name in NEMO_FOLDERS if name in names or (files and not names)]
+        targets = [Target(name) for name in folders if self._is_checkpoint(store.within(name))]
         for strategy in self._by_file if files else ():
-            if names := [name for name in strategy.usual_names if store.size(name) is not None]:
-                targets += [Target(name, strategy) for name in names]
+            if usual := [name for name in strategy.usual_names if store.size(name) is not None]:
+                targets += [Target(name, strategy) for name in usual]
                 break
         if targets or not files:
             return targets[0] if len(targets) == 1 else None
-        names = store.list()
-        if len(held := self._files_among(names)) != 1 or _is_unfinished(store, names):
+        if len(held := self._files_among(names)) != 1 or _is_unfinished(names):
             return None
         [(name, strategy)] = held.items()
         is_whole = name.endswith((*strategy.sole_suffixes, ".json")) and not _PART.search(name)
@@ -68,14 +70,15 @@ class Search:
     def failure(self) -> CheckpointNotFoundError:
         store = self._store
         names = store.list()
-        if save_folders(store):
+        if any(map(is_save_folder, names)):
             reason = f"a save there never finished, or {METADATA} was left out when it was copied"
-        elif _is_unfinished(store, names):
+        elif _is_unfinished(names):
             reason = f"it has neither {MARKER} nor {METADATA}, as when a save never finished"
         elif names:
             reason = f"it has neither {MARKER} nor {METADATA}, nor one obvious file of weights"
-        elif store.as_file():
+        elif file := store.as_file():
             reason = "it is a file, but not a safetensors or torch.save file or an index of those"
+            reason += "; give its folder" if self._is_checkpoint(file[0]) else ""
         else:
             reason = "it is not a directory, or an empty one"
         parts = [f"There is no checkpoint at {store.path()}: {reason}"]
@@ -121,14 +124,13 @@ class Search:
             names = store.list()
             if folder and names and self._is_checkpoint(store):
                 return [folder], []
-            ours = save_folders(store) if names else ()
         except CheckpointStorageError:
             return [], []  # Such as lost+found. The search only adds to a message.
         usual = [n for strategy in self._by_file for n in strategy.usual_names if n in names]
         if folder and len(usual) == 1:
             return [folder], []
         prefix = f"{folder}/" if folder else ""
-        deeper = [n for n in names if n[0] != "." and n not in ours]
+        deeper = [n for n in names if n[0] != "." and not is_save_folder(n)]
         # Lightning's checkpoints can be folders whose names end as those of files do.
         files = [n for n in self._files_among(names) if not n.endswith(".ckpt") or store.size(n)]
         return (
@@ -137,6 +139,5 @@ class Search:
         )
 
 
-def _is_unfinished(store: WatchedStore, names: Sequence[str]) -> bool:
-    has_data = any(name.endswith(".distcp") for name in names)
-    return has_data or COMMON in names or bool(save_folders(store))
+def _is_unfinished(names: Sequence[str]) -> bool:
+    return COMMON in names or any(name.endswith(".distcp") for name in names)

@@ -13,6 +13,7 @@ import pathlib
 import sys
 import types
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,11 +67,12 @@ def _tensor_v3(
     conj, neg = (bool(flags and flags.get(name)) for name in ("conj", "neg"))
     if isinstance(storage.data, StorageRef):
         return TensorRef(storage.data, dtype, offset, tuple(size), tuple(stride), conj, neg)
+    # The same limits hold for a tensor that is read at once.
+    TensorRef(StorageRef("", 0, len(storage.data)), dtype, offset, size, stride, conj, neg)
     if 0 in size:
         tensor = torch.empty(size, dtype=dtype, device="cpu")
     else:
         whole = len(storage.data) - len(storage.data) % dtype.itemsize
-        # Unlike set_, as_strided refuses to reach beyond the storage.
         tensor = storage.data[:whole].view(dtype).as_strided(size, stride, offset)
     if conj:
         tensor = tensor.conj()
@@ -143,6 +145,24 @@ def check_call(function: Any, args: Any) -> None:
             raise ValueError(f"the pickle calls {function.__name__} as no pickler does")
 
 
+def check_state(target: Any, state: Any) -> None:
+    """numpy trusts its pickles, and would follow pointers that they make up."""
+    if isinstance(target, np.ndarray):
+        *_, shape, dtype, _, data = state
+        if dtype.hasobject and (type(data) is not list or len(data) != prod(shape)):
+            raise ValueError("an array of objects does not have the stated number of them")
+    elif isinstance(target, np.dtype):
+        _, _, subarray, names, fields, itemsize, _, flags, *_ = state
+        sound = target if subarray is None else np.dtype(subarray)
+        if names is not None:
+            formats, offsets = ([fields[name][part] for name in names] for part in (0, 1))
+            layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize}
+            sound = np.dtype(layout)  # type: ignore[call-overload]
+        if (flags ^ sound.flags) & _POINTER_FLAGS or itemsize not in (-1, sound.itemsize):
+            raise ValueError("a numpy dtype contradicts itself")
+
+
+_POINTER_FLAGS = 0b111  # NPY_ITEM_REFCOUNT, NPY_LIST_PICKLE and NPY_ITEM_IS_POINTER
 _CLASSES: tuple[type, ...] = (
     *(bool, int, float, complex, str, bytes, bytearray),
     *(list, tuple, dict, set, frozenset, range, slice),

@@ -18,7 +18,7 @@ import torch
 
 from ..errors import parsing
 from ..memory import allocate
-from .allowlist import Storage, StorageType, check_call, is_tensor_builder, resolve
+from .allowlist import Storage, StorageType, check_call, check_state, is_tensor_builder, resolve
 from .archive import PICKLE, Archive
 from .limits import MAX_NESTING, checked_numbers
 from .placeholder import Placeholder, placeholder_class
@@ -87,8 +87,13 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
         self.unknown.add(f"{module}.{name}")
         return placeholder_class(module, name)
 
-    def _attribute(self, owner: type, name: str) -> Any:
+    def _attribute(self, owner: Any, name: str) -> Any:
         """Protocol 2 reaches nested classes, and some Pythons enum members, through getattr."""
+        if type(name) is not str:
+            raise ValueError("the pickle asks for an attribute without a name")
+        if not isinstance(owner, type):  # A bound method.
+            self.unknown.add("builtins.getattr")
+            return placeholder_class("builtins", "getattr")(owner, name)
         if isinstance(owner, enum.EnumMeta) and name in owner.__members__:
             return owner[name]
         self.unknown.discard(f"{owner.__module__}.{owner.__qualname__}")
@@ -110,6 +115,7 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
         return Storage(self.unread[key], kind.dtype)
 
     def _check_build(self) -> None:
+        check_state(*self.stack[-2:])
         if isinstance(self.stack[-2], type | enum.Enum | types.FunctionType | types.MethodType):
             raise ValueError("the pickle tries to modify a class or a function")
 
@@ -153,7 +159,8 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
 
 def _check_nesting(value: Any) -> None:
     """Whoever prints or copies a value recurses into it."""
-    level, seen = [value], set()
+    level = [value]
+    seen: set[int] = set()
     for _ in range(MAX_NESTING + 1):
         fresh = {id(x): x for x in level if isinstance(x, _NESTING) and id(x) not in seen}
         if not fresh:
@@ -176,7 +183,7 @@ class _SkeletonUnpickler(_ValueUnpickler):
         if isinstance(found, type):
             harmless = issubclass(found, dict | list | tuple | torch.Tensor)
         else:
-            harmless = not callable(found) or is_tensor_builder(found)
+            harmless = not callable(found) or is_tensor_builder(found) or found == self._attribute
         return found if harmless else placeholder_class(module, name)
 
 

@@ -1,19 +1,22 @@
 """Reads a large pickle of records as plain data, without calling or hashing anything it names.
 
 The C unpickler can be made to allocate gigabytes or to overflow the stack, and the Python one is
-several times slower than this loop.
+much slower than this loop.
 """
 
 from __future__ import annotations
 
 import io
 import pickletools
+import struct
 from typing import Any
 
 from ..memory import find_dtype
 
 _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
+_int32 = struct.Struct("<i").unpack_from
+_INTEGER_TYPES = ("i4", "i8")
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
 
 
@@ -42,6 +45,9 @@ def unpickle_inert(data: bytes) -> Any:
         elif code == 0x68:  # BINGET
             push(memo[data[at]])
             at += 1
+        elif code == 0x6A:  # LONG_BINGET
+            push(memo[_int32(data, at)[0]])
+            at += 4
         elif code == 0x4B:  # BININT1
             push(data[at])
             at += 1
@@ -70,8 +76,11 @@ def unpickle_inert(data: bytes) -> Any:
         elif code == 0x52:  # REDUCE
             args = pop()
             stack[-1] = _call(stack[-1].type_name, args)
-        elif code == 0x6A:  # LONG_BINGET
-            push(memo[int.from_bytes(data[at : at + 4], "little")])
+        elif code == 0x4D:  # BININT2
+            push(data[at] | data[at + 1] << 8)
+            at += 2
+        elif code == 0x4A:  # BININT
+            push(_int32(data, at)[0])
             at += 4
         elif code == 0x74:  # TUPLE
             first = marks.pop()
@@ -133,4 +142,11 @@ def _call(name: str, args: Any) -> Any:
     if name == "torch.Size":
         [sizes] = args
         return sizes if type(sizes) is tuple else tuple(sizes[:100])
+    # Megatron's shapes can hold numpy's integers.
+    if name == "numpy.dtype" and args[0] in _INTEGER_TYPES:
+        return Record(args[0])
+    if name.endswith(".multiarray.scalar") and args[0].type_name in _INTEGER_TYPES:
+        return int.from_bytes(args[1][:8], "little", signed=True)
+    if name == "_codecs.encode":
+        return args[0][:8].encode("latin1")  # How protocol 2 spells the bytes of those integers.
     return {} if name in _DICTS else Record(name)

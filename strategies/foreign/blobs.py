@@ -19,8 +19,6 @@ from dist_ckpt.storage.watch import run_parallel
 from .streams import Layer, open_stream, read_some, skip
 from .views import View
 
-THREAD_COUNT = 2
-
 _IDLE_CURSORS = 8
 _WIDE_GAP_BYTES = 32 << 10  # Worth a read of its own for each side of it.
 
@@ -62,9 +60,9 @@ class BlobReader:
     The first read of a blob goes through all of it for the checksum; later ones do not.
     """
 
-    def __init__(self, store: Store, thread_count: int = THREAD_COUNT) -> None:
+    def __init__(self, store: Store, thread_count: int | None = None) -> None:
         self._store = store
-        self._thread_count = thread_count
+        self._thread_count = thread_count or store.concurrency
         self._verified: set[Blob] = set()
         self._idle: list[_Cursor] = []
         self._lock = threading.Lock()

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from dist_ckpt.errors import CheckpointCorruptError, abridge, parsing
 from dist_ckpt.serialization.limits import MAX_JSON_BYTES, parse_json, read_limited
 from dist_ckpt.storage.store import Store, checked_name
 from dist_ckpt.storage.watch import run_parallel
-
-_OPENING_THREADS = 8  # Each mostly waits for a few small reads.
 
 
 class _File(Protocol):
@@ -20,8 +18,10 @@ class _File(Protocol):
 File = TypeVar("File", bound=_File)
 
 
-def open_files(names: Collection[str], open_file: Callable[[str], File]) -> dict[str, File]:
-    return dict(zip(names, run_parallel(open_file, list(names), _OPENING_THREADS), strict=True))
+def open_files(
+    store: Store, names: Sequence[str], open_file: Callable[[str], File]
+) -> dict[str, File]:
+    return dict(zip(names, run_parallel(open_file, names, store.concurrency), strict=True))
 
 
 class FileSet(Generic[File]):
@@ -35,7 +35,9 @@ class FileSet(Generic[File]):
             with parsing(store.path(name)):
                 index = parse_json(read_limited(store, name, MAX_JSON_BYTES))
                 listed = {key: checked_name(file) for key, file in index["weight_map"].items()}
-        self.files = open_files(sorted(set(listed.values())) if indexed else [name], open_file)
+        self.files = open_files(
+            store, sorted(set(listed.values())) if indexed else [name], open_file
+        )
         held = {file: set(opened.keys()) for file, opened in self.files.items()}
         if absent := [key for key, file in listed.items() if key not in held[file]]:
             raise CheckpointCorruptError(

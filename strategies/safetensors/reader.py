@@ -34,7 +34,7 @@ def open_weights(store: Store, name: str, indexed: bool) -> SafetensorsReader:
 
 
 def open_shards(store: Store, names: Sequence[str]) -> SafetensorsReader:
-    headers = open_files(names, partial(Header, store)).values()
+    headers = open_files(store, names, partial(Header, store)).values()
     for header in headers:
         if not header.has_offsets:
             raise CheckpointCorruptError(f"{store.path(header.name)} has no offsets for its shards")

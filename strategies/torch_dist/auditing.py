@@ -28,7 +28,7 @@ def check_integrity(store: Store, needed: Collection[str]) -> list[str]:
         manifest = parse_json(read_limited(store, INTEGRITY, MAX_JSON_BYTES))
         if manifest["algorithm"] != "sha256":
             return [f"{INTEGRITY} uses the unknown algorithm {manifest['algorithm']!r:.40}"]
-        stated = {checked_name(name): value for name, value in manifest["files"].items()}
+        stated = {checked_name(name): str(value) for name, value in manifest["files"].items()}
 
     def is_intact(name: str) -> bool:
         return digest(store, Place(name, 0, store.existing_size(name), ())) == stated[name]

@@ -107,8 +107,9 @@ def parse_outline(data: bytes) -> Outline:
         )
         for box in dict.fromkeys(box for box in stated if box.volume):
             check_chunk(key, box, shape)
-            if (place := places.get((key, box.offsets))) is None:
+            if (key, box.offsets) not in places:
                 raise ValueError(f"it names no file for chunk {box} of {key!r}")
+            place = places[key, box.offsets]
             if box.volume * dtype.itemsize > place.length * _HIGHEST_RATIO:
                 raise ValueError(f"chunk {box} of {key!r} cannot fit in {place.length} bytes")
             start = 0

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from dist_ckpt.errors import CheckpointingException
 from dist_ckpt.geometry import Box, within_bounds
-from dist_ckpt.planning.layout import TensorInfo
+from dist_ckpt.planning.layout import TensorInfo, parse_object_name
+from dist_ckpt.serialization.limits import checked_numbers, checked_shape, parse_json
 from dist_ckpt.storage.ranged import Extent
 from dist_ckpt.storage.store import checked_name
 
@@ -83,26 +84,30 @@ class Index:
     def __init__(self, data: bytes) -> None:
         text_length, table_length = _HEADER.unpack_from(data)
         table_start = _HEADER.size + text_length
-        contents = json.loads(data[_HEADER.size : table_start])
+        contents = parse_json(data[_HEADER.size : table_start])
         if contents["version"] > INDEX_VERSION:
             raise CheckpointingException(
                 f"The torch_dist index has version {contents['version']}; upgrade dist_ckpt"
             )
         self._table = memoryview(data)[table_start : table_start + table_length].cast("q")
         self._crcs = memoryview(data)[table_start + table_length :].cast("I")
-        self._files = [(checked_name(name), size) for name, size in contents["files"]]
+        self._files = [(checked_name(n), checked_numbers([s])[0]) for n, s in contents["files"]]
         self.file_sizes: dict[str, int] = dict(self._files)
         self.tensors: dict[str, TensorInfo] = {}
         self._rows: dict[str, range] = {}
         end = 0
         for key, dtype, shape, count in contents["tensors"]:
-            self.tensors[key] = TensorInfo(dtype, tuple(shape))
+            if type(key) is not str or type(dtype) is not str or count < 0:
+                raise ValueError("it describes a tensor without a key, a dtype or its chunks")
+            self.tensors[key] = TensorInfo(dtype, checked_shape(shape))
             width = _PLACE_COLUMNS + 2 * len(shape)
             self._rows[key] = range(end, end := end + count * width, width)
         starts = range(end, len(self._table), _PLACE_COLUMNS)
         self.objects: dict[str, int] = dict(zip(contents["objects"], starts, strict=True))
         if end + _PLACE_COLUMNS * len(self.objects) != len(self._table):
             raise ValueError("its table does not have the stated number of rows")
+        if not all(map(parse_object_name, self.objects)):
+            raise ValueError("it lists an object under what is no object's name")
 
     def boxes(self, key: str) -> tuple[Box, ...]:
         rows, shape = self._rows[key], self.tensors[key].shape

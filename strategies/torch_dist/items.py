@@ -129,7 +129,8 @@ class ItemReader:
         self, items: Iterable[TensorItem], job: ReadJob, use: Callable[[TensorItem, Values], None]
     ) -> None:
         """Call `use` for each item, perhaps on another thread."""
-        plain, compressed = [], []
+        plain: list[TensorItem] = []
+        compressed: list[TensorItem] = []
         items = sorted(items, key=lambda item: item.place)
         self.check_places((item.key, item.place) for item in items)
         for item in items:
@@ -138,9 +139,9 @@ class ItemReader:
             else:
                 (compressed if item.place.transforms else plain).append(item)
         for item, edges in self._fetch_edges(plain, job):
-            use(item, self._parse(item, lambda edges=edges: edges, job.verify))  # type: ignore[misc]
+            use(item, self._parse(item, job.verify, edges))
         run_parallel(
-            lambda item: use(item, self._parse(item, partial(self._scan, item), job.verify)),
+            lambda item: use(item, self._parse(item, job.verify)),
             compressed,
             self._store.concurrency,
         )
@@ -212,10 +213,10 @@ class ItemReader:
             tail, length = (tail + piece[-_EDGE_BYTES:])[-_EDGE_BYTES:], length + len(piece)
         return _Edges(head, tail, length, partial(self._part, item.place))
 
-    def _parse(self, item: TensorItem, get_edges: Callable[[], _Edges], verify: bool) -> Values:
+    def _parse(self, item: TensorItem, verify: bool, edges: _Edges | None = None) -> Values:
         place, data = item.place, None
         try:
-            edges = get_edges()
+            edges = edges or self._scan(item)
             start, size, crc, deflated_size, view = self._locate(item, edges, verify)
             if deflated_size is None and start + size <= len(edges.head):
                 data = memoryview(edges.head)[start : start + size]

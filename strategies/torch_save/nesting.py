@@ -76,7 +76,7 @@ def without_tensors(root: dict[Any, Any], paths: Collection[Path]) -> dict[Any, 
             # Were it gone, the int keys in its tensors' paths would pass for list positions.
             stays = kept or any(type(key) is int for key in node)
             return (OrderedDict(kept) if type(node) is OrderedDict else kept) if stays else _GONE
-        gaps = ({} if isinstance(child, dict) else None for child in node)
+        gaps: Iterable[Any] = ({} if isinstance(child, dict) else None for child in node)
         return type(node)(kept.get(k, gap) for k, gap in enumerate(gaps)) if kept else _GONE
 
     common = rest(root, ())
@@ -85,7 +85,9 @@ def without_tensors(root: dict[Any, Any], paths: Collection[Path]) -> dict[Any, 
 
 def storages_within(value: Any) -> set[str]:
     """The storages that a skeleton refers to, by whatever way."""
-    found, seen, level = set(), set(), [value]
+    found: set[str] = set()
+    seen: set[int] = set()
+    level = [value]
     while level:
         fresh = {id(item): item for item in level if id(item) not in seen}
         seen.update(fresh)

@@ -57,7 +57,9 @@ class _SavedFile:
         """Unpickles again, now with all allowed classes and the storages that they hold."""
         container, paths = self.container, self.paths.values()
         job = ReadJob([], [], decoder.verify, DEFAULT_MEMORY_BUDGET)
-        needed = storages_within(without_tensors(self._skeleton, paths))
+        if not (rest := without_tensors(self._skeleton, paths)):
+            return {}
+        needed = storages_within(rest)
         container.find(needed, blobs.ranges(job))
 
         @cache
