@@ -1,5 +1,6 @@
 """The whole public API, under the name that Megatron-Core gives its own."""
 
+from .adapters.per_rank import PerRank, RandomState
 from .api.browsing import OpenCheckpoint, StoredFile, open_checkpoint
 from .api.load import load
 from .api.local import (
@@ -64,6 +65,9 @@ from .state.prefixes import (
 )
 from .storage.location import open_store
 from .storage.store import Store
+from .training.manager import CheckpointManager
+from .training.run_folder import Retention, RunFolder, SavedStep
+from .training.triggers import Preempted
 
 __all__ = [
     "AsyncCallsQueue",
@@ -73,6 +77,7 @@ __all__ = [
     "CheckpointCorruptError",
     "CheckpointExistsError",
     "CheckpointLayoutError",
+    "CheckpointManager",
     "CheckpointNotFoundError",
     "CheckpointReader",
     "CheckpointStats",
@@ -87,11 +92,17 @@ __all__ = [
     "LocalNonpersistentObject",
     "ObjectRead",
     "OpenCheckpoint",
+    "PerRank",
     "Placeholder",
+    "Preempted",
+    "RandomState",
     "ReadJob",
     "ReplicaId",
+    "Retention",
+    "RunFolder",
     "SaveShardedStrategy",
     "SaveSummary",
+    "SavedStep",
     "ShardedObject",
     "ShardedTensor",
     "ShardedTensorFactory",

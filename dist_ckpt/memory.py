@@ -40,7 +40,7 @@ def why_not_dense(tensor: torch.Tensor) -> str | None:
     if tensor.is_quantized:
         return "it is quantized; store int_repr() and the scale"
     if type(tensor) not in PLAIN_TYPES and hasattr(tensor, "device_mesh"):
-        return "it is a DTensor; put its to_local() in a ShardedTensor"
+        return "it is a DTensor, which goes into a state dict as it is"
     return None
 
 

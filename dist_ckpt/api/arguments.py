@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..engine.pending import any_pending, finalize_pending
 from ..errors import CheckpointingException
@@ -30,6 +30,16 @@ def positive_int(name: str, value: object) -> int:
     if not isinstance(value, Integral) or int(value) < 1:
         raise CheckpointingException(f"{name} must be a positive int, not {value!r}")
     return int(value)
+
+
+def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    try:
+        return {
+            str(name): float(value.item() if hasattr(value, "item") else value)
+            for name, value in ({} if metrics is None else metrics).items()
+        }
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointingException(f"metrics must be a dict of numbers ({error})") from error
 
 
 def finalize_saves_to(

@@ -48,8 +48,8 @@ def remove_sharded_tensors(
     reader = checkpoint.reader
     if isinstance(reader, ForeignReader) and not reader.can_be_rewritten():
         raise CheckpointingException(
-            f"{watch.store.path()} is neither ours nor Megatron's, and rewriting would change "
-            "how its writer reads it; load it and save what you need to another directory"
+            f"{watch.store.path()} is neither ours nor Megatron's torch_dist, and rewriting would "
+            "change how its writer reads it; load it and save what you need to another directory"
         )
     tensors = {key: info for key, info in reader.tensors.items() if not key.startswith(key_prefix)}
     objects = [ObjectRead(key) for key in reader.object_keys if not key.startswith(key_prefix)]
@@ -70,7 +70,8 @@ def remove_sharded_tensors(
                 tensor_chunks.append(TensorChunk(key, box.volume * itemsize, content, info, box))
     strategy = get_default_strategy(StrategyAction.SAVE_SHARDED, checkpoint.located.format.backend)
     [note] = strategy.plan(tensors, [[(chunk.key, chunk.box) for chunk in tensor_chunks]])
-    publisher = Publisher(watch, strategy, overwrite=True)
+    record = checkpoint.located.record
+    publisher = Publisher(watch, strategy, overwrite=True, metrics=record.metrics if record else {})
     try:
         folder = publisher.begin()
         archive = common.archive({OWNER_MEMBER: folder.encode()})

@@ -20,7 +20,7 @@ from ..ranks.operation import DEFAULT_TIMEOUT, Operation
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import shown
-from .arguments import chosen_strategy, finalize_saves_to, paused_gc, positive_int
+from .arguments import checked_metrics, chosen_strategy, finalize_saves_to, paused_gc, positive_int
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -35,6 +35,7 @@ def save(
     async_sharded_save: bool = False,
     validate_access_integrity: bool = True,
     content_metadata: Mapping[Any, Any] | None = None,
+    metrics: Mapping[str, Any] | None = None,
     overwrite: bool = True,
     check_replicas: bool = False,
     process_group: ProcessGroup | None = None,
@@ -58,6 +59,7 @@ def save(
         validate_access_integrity: Require that main replicas hold each element once, and warn of
             plain values that differ between ranks.
         content_metadata: Stored with the common state, for `load_content_metadata`.
+        metrics: Numbers by name, such as a loss, which `RunFolder` lists. The first rank's count.
         overwrite: Whether to replace a checkpoint that is there.
         check_replicas: Raise if copies of a shard hold different data.
         process_group: The ranks that take part; by default all, or this process alone.
@@ -85,6 +87,7 @@ def save(
             check_replicas=bool(check_replicas),
             overwrite=bool(overwrite),
             content_metadata=content_metadata,
+            metrics=checked_metrics(metrics),
             preprocess_common=preprocess_common_before_consistancy_check,
             on_stats=on_stats,
             asynchronous=bool(async_sharded_save),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..adapters.dispatch import Adapters
 from ..errors import CheckpointingException, CheckpointLayoutError
 from ..geometry import Box
 from ..memory import ShardMemory, stage
@@ -46,11 +47,12 @@ class Contents:
         state: Mapping[Any, Any],
         content_metadata: Mapping[Any, Any] | None,
         *,
-        writes_common: bool,
+        rank: int,
+        size: int,
         replicas_may_write: bool,
         keep_placeholders: bool = False,
     ) -> None:
-        tree = StateTree(state)
+        tree = StateTree(state, Adapters(state, rank, size))
         self._shards = LocalShards(tree.leaves)
         self.layout = self._shards.layout
         self.tensors: list[torch.Tensor] = []
@@ -75,7 +77,7 @@ class Contents:
                     raise CheckpointLayoutError(f"ShardedTensor {spec.key!r} has no data to save")
                 self.tensors.append(data)
         self.common = _with_content_metadata(tree.common(), content_metadata)
-        self._encoded_common = pickled(self.common, "state") if writes_common else None
+        self._encoded_common = pickled(self.common, "state") if rank == 0 else None
 
     def tensor_parts(self, assignments: Sequence[Assignment]) -> Iterator[TensorPart]:
         for position, box in assignments:

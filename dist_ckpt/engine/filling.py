@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from ..errors import (
     CheckpointLayoutError,
     abridge,
 )
+from ..geometry import Box
 from ..memory import (
     ShardMemory,
     can_cast,
@@ -52,6 +55,7 @@ class Filling:
         self._sources, self.unexpected = checkpoint.matcher.match(shards.layout, strict)
         self.warnings: list[str] = []
         self.nbytes = 0
+        self.destinations: dict[int, ShardMemory] = {}  # By position in the layout.
         lossy: dict[str, None] = {}
         for position, spec in enumerate(shards.layout):
             if spec.dtype == OBJECT or self._sources[position] is None:
@@ -69,8 +73,24 @@ class Filling:
         if lossy:
             self.warnings.append(f"Precision is lost in casting {abridge(lossy)}")
 
-    def fill(self, decoder: Decoder, memory_budget: int) -> list[Any]:
-        """The value of each leaf; ABSENT where the checkpoint lacks it."""
+    def bytes_to_allocate(self) -> int:
+        leaves = ((spec, self._shards.leaf(at).data) for at, spec in enumerate(self._shards.layout))
+        return sum(
+            spec.box.volume * spec.itemsize
+            for spec, data in leaves
+            if spec.box and spec.dtype != OBJECT and (data is None or data.is_meta)
+        )
+
+    def fill(
+        self,
+        decoder: Decoder,
+        memory_budget: int,
+        parts: Mapping[int, Sequence[Box]] = MappingProxyType({}),
+    ) -> list[Any]:
+        """The value of each leaf; ABSENT where the checkpoint lacks it.
+
+        Of the positions in `parts`, only those boxes are read.
+        """
         shards = self._shards
         values: list[Any] = [ABSENT] * len(shards.leaves)
         tensors: list[torch.Tensor] = []
@@ -91,7 +111,14 @@ class Filling:
                 memory = shards.memory(position, values[number], spec.box)
                 dtype = dtype_named(self._reader.tensors[spec.key].dtype)
                 chunks = self._reader.chunks(spec.key)
-                for index, region in sources.regions:
+                regions: Sequence[tuple[int, Box]] = sources.regions
+                if position in parts:
+                    self.destinations[position] = memory
+                    met = (
+                        (at, box.intersect(part)) for at, box in regions for part in parts[position]
+                    )
+                    regions = [(at, box) for at, box in met if box]
+                for index, region in regions:
                     reads.append(TensorRead(spec.key, index, chunks[index], region, dtype, memory))
                 if sources.padded:
                     padded.append(memory)

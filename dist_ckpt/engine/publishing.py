@@ -10,7 +10,7 @@ from ..plugins.reading import ForeignReader
 from ..plugins.writing import SaveShardedStrategy, SaveSummary
 from ..storage.bucket_commit import BucketTransaction
 from ..storage.commit import Transaction
-from ..storage.record import METADATA, Format, current_record
+from ..storage.record import MARKER, METADATA, Format, current_record
 from ..storage.store import Checksum
 from ..storage.watch import Watch, run_together
 from .opening import Checkpoint, check_nothing_is_hidden, locate
@@ -19,11 +19,18 @@ from .share import Written
 
 
 class Publisher:
-    def __init__(self, watch: Watch, strategy: SaveShardedStrategy, *, overwrite: bool) -> None:
+    def __init__(
+        self,
+        watch: Watch,
+        strategy: SaveShardedStrategy,
+        *,
+        overwrite: bool,
+        metrics: Mapping[str, float],
+    ) -> None:
         self._watch = watch
         self._strategy = strategy
         kind = BucketTransaction if watch.store.has_atomic_put else Transaction
-        self._transaction = kind(watch.store, overwrite=overwrite)
+        self._transaction = kind(watch.store, overwrite=overwrite, metrics=metrics)
         self.warnings = self._transaction.warnings
 
     def begin(self) -> str:
@@ -65,13 +72,15 @@ class Publisher:
     def _foreign_files(self) -> list[str]:
         """The data files of another library's checkpoint that this save is replacing."""
         store = self._watch.store
+        has_metadata = store.size(METADATA) is not None  # Megatron's zarr has only the marker.
         try:
-            if store.size(METADATA) is None or current_record(store):
+            if (not has_metadata and store.size(MARKER) is None) or current_record(store):
                 return []
             reader = Checkpoint(self._watch, locate(store, verify=False)).reader
         except CheckpointStorageError:
             raise
         except CheckpointingException as error:
-            self.warnings.append(f"The replaced checkpoint's files may be left behind: {error}")
+            if has_metadata:
+                self.warnings.append(f"The replaced checkpoint's files may be left behind: {error}")
             return []
         return sorted(reader.data_files()) if isinstance(reader, ForeignReader) else []

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import (
     CheckpointingException,
-    CheckpointLayoutError,
     CheckpointStorageError,
     abridge,
     name_ranks,
 )
-from ..geometry import Box
 from ..memory import wait_for_devices
 from ..planning.plan import PlanCache, PlanOptions, RankPlan, agreed_plan, plan_save
 from ..plugins.writing import SaveShardedStrategy
@@ -30,6 +28,7 @@ from ..storage.watch import Cancelled, Watch
 from . import pending
 from .contents import Contents
 from .publishing import Publisher
+from .replicas import compare_samples, compare_whole
 from .reporting import CheckpointStats, StatsCallback, Stopwatch, issue_warnings, report_stats
 from .share import Share, Written
 
@@ -53,6 +52,7 @@ class SaveOptions:
     overlap_staging: bool = False
     max_in_flight: int = 2
     keep_placeholders: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class _Report(NamedTuple):
@@ -103,8 +103,9 @@ class Save:
             if common_differs:
                 operation.exchange("comparing plain values", lambda: fingerprints, self._warn)
             if self.options.check_replicas:
-                digests = partial(contents.digests, self.rank_plan.comparisons)
-                operation.exchange("comparing replicas", digests, _compare_replicas)
+                compare_whole(operation, contents, self.rank_plan.comparisons)
+            elif self.rank_plan.samples is not None:
+                compare_samples(operation, contents, self.rank_plan.samples)
         return contents
 
     def claim(self) -> None:
@@ -198,7 +199,8 @@ class Save:
         contents = Contents(
             state,
             options.content_metadata,
-            writes_common=self.operation.rank == 0,
+            rank=self.operation.rank,
+            size=self.operation.size,
             replicas_may_write=not options.validate,
             keep_placeholders=options.keep_placeholders,
         )
@@ -244,12 +246,14 @@ class Save:
         keys = [f"state{key} ({name_ranks(ranks)})" for key, ranks in ranks_by_key.items()]
         self._warnings.append(
             f"Plain values differ from rank 0's, which alone are stored: {abridge(keys, 30)}. "
-            "Wrap per-rank values in ShardedObject"
+            "Wrap per-rank values in PerRank or ShardedObject"
         )
 
     def _begin(self, _: object) -> str:
         options = self.options
-        self._publisher = Publisher(self.watch, options.strategy, overwrite=options.overwrite)
+        self._publisher = Publisher(
+            self.watch, options.strategy, overwrite=options.overwrite, metrics=options.metrics
+        )
         return self._publisher.begin()
 
     def _check_shared(self) -> None:
@@ -275,20 +279,3 @@ def _compare(reports: list[_Report]) -> tuple[str | None, bool]:
                 )
     differs = any(report.common_digest != first.common_digest for report in reports)
     return agreed_plan([report.plan_ids for report in reports]), differs
-
-
-def _compare_replicas(digests: list[list[tuple[str, Box, bytes]]]) -> None:
-    versions: dict[tuple[str, Box], dict[bytes, list[int]]] = defaultdict(dict)
-    for rank, own in enumerate(digests):
-        for key, region, value in own:
-            versions[key, region].setdefault(value, []).append(rank)
-    differing = [
-        f"{key!r}, region {region}: {' against '.join(map(name_ranks, ranks.values()))}"
-        for (key, region), ranks in versions.items()
-        if len(ranks) > 1
-    ]
-    if differing:
-        raise CheckpointLayoutError(
-            "Replicas hold different data; check replica_id, and that tied weights are in step:\n  "
-            + abridge(differing, separator="\n  ")
-        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from ..geometry import Box, Shape
@@ -20,6 +21,14 @@ class TensorInfo(NamedTuple):
     shape: Shape
 
 
+class Copies(IntEnum):
+    """What it means when several main replicas hold the same box."""
+
+    DECLARED = 0  # A mistake, since the user has said which are replicas.
+    EQUAL = 1  # They are taken for replicas, once a sample of each has been compared.
+    FIRST = 2  # They may differ, and the first rank's counts.
+
+
 class ShardSpec(NamedTuple):
     """One box of a global tensor, or one element of a global array of objects."""
 
@@ -30,6 +39,7 @@ class ShardSpec(NamedTuple):
     box: Box | None  # None for an empty shard, which only declares its key
     is_main: bool
     allow_shape_mismatch: bool = False
+    copies: Copies = Copies.DECLARED
 
     @property
     def object_name(self) -> str:

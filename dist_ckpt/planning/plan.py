@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 from ..geometry import Box
 from .layout import OBJECT, Layout, TensorInfo
 from .validation import merge_layouts
-from .writers import Assignment, assign_comparisons, assign_writers, tensor_catalog
+from .writers import (
+    Assignment,
+    Samples,
+    assign_comparisons,
+    assign_samples,
+    assign_writers,
+    tensor_catalog,
+)
 
 
 class PlanOptions(NamedTuple):
@@ -27,6 +34,7 @@ class RankPlan(NamedTuple):
     comparisons: list[Assignment]
     tensors: dict[str, TensorInfo]
     note: Any
+    samples: Samples | None = None  # None if no rank has any.
 
 
 Annotate = Callable[[dict[str, TensorInfo], list[list[tuple[str, Box]]]], Sequence[Any]]
@@ -39,6 +47,8 @@ def plan_save(
     tensors = tensor_catalog(entries)
     writes = assign_writers(entries, len(layouts), spread=options.spread)
     comparisons = assign_comparisons(entries if options.compare else {}, len(layouts))
+    samples = assign_samples(entries if options.exact else {}, len(layouts))
+    sampled = any(own.regions for own in samples)
     shares = [
         [(layout[at].key, box) for at, box in assignments if layout[at].dtype != OBJECT]
         for layout, assignments in zip(layouts, writes, strict=True)
@@ -46,7 +56,14 @@ def plan_save(
     notes = annotate(tensors, shares)
     plan_id = uuid.uuid4().hex
     return [
-        RankPlan(plan_id, writes[rank], comparisons[rank], {} if rank else tensors, notes[rank])
+        RankPlan(
+            plan_id,
+            writes[rank],
+            comparisons[rank],
+            {} if rank else tensors,
+            notes[rank],
+            samples[rank] if sampled else None,
+        )
         for rank in range(len(layouts))
     ]
 

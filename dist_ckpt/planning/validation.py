@@ -8,7 +8,7 @@ from functools import cache
 
 from ..errors import CheckpointLayoutError, abridge, name_ranks
 from ..geometry import Box, CoverFault, Shape, find_cover_fault, find_overlap
-from .layout import OBJECT, Layout, ShardSpec
+from .layout import OBJECT, Copies, Layout, ShardSpec
 
 Holder = tuple[int, int]  # A rank, and a position in its layout.
 
@@ -21,6 +21,7 @@ class GlobalEntry:
     rank: int
     mains: dict[Box, list[Holder]] = field(default_factory=dict)
     replicas: dict[Box, list[Holder]] = field(default_factory=dict)
+    presumed: dict[Box, list[Holder]] = field(default_factory=dict)  # These are replicas too.
 
 
 def merge_layouts(layouts: Sequence[Layout], *, exact: bool = True) -> dict[str, GlobalEntry]:
@@ -33,16 +34,22 @@ def merge_layouts(layouts: Sequence[Layout], *, exact: bool = True) -> dict[str,
     problems: dict[str, str] = {}
     for rank, layout in enumerate(layouts):
         for position, spec in enumerate(layout):
-            key, dtype, _, shape, box, is_main, _ = spec
+            key, dtype, _, shape, box, is_main, _, copies = spec
             entry = entries.get(key)
             if entry is None:
                 entry = entries[key] = GlobalEntry(spec, rank)
             elif dtype != entry.spec.dtype or shape != entry.spec.shape:
                 problems.setdefault(key, _disagreement(entry, spec, rank))
                 continue
-            if box is not None:
-                holders = entry.mains if is_main else entry.replicas
-                holders.setdefault(box, []).append((rank, position))
+            if box is None:
+                continue
+            if copies and is_main and box in entry.mains:
+                if copies is Copies.FIRST:
+                    continue
+                entry.presumed.setdefault(box, []).append((rank, position))
+                is_main = False
+            holders = entry.mains if is_main else entry.replicas
+            holders.setdefault(box, []).append((rank, position))
 
     find_fault = cache(_find_fault)  # Most tensors of a model are cut in one of a few ways.
     for key, entry in entries.items():

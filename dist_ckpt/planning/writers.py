@@ -16,6 +16,7 @@ from .validation import GlobalEntry
 MAX_CHUNK_BYTES = 256 << 20
 # Cutting a shard to move fewer bytes than this costs more than the imbalance.
 MIN_CUT_BYTES = 32 << 10
+SAMPLE_ELEMENTS = 256
 
 
 class Assignment(NamedTuple):
@@ -25,7 +26,7 @@ class Assignment(NamedTuple):
     box: Box
 
 
-class _Shared(NamedTuple):
+class Shared(NamedTuple):
     box: Box
     itemsize: int
     positions: Mapping[int, int]  # by rank
@@ -67,26 +68,28 @@ def assign_writers(
             parts = split_by_volume(box, MAX_CHUNK_BYTES // itemsize)
             plans[rank].extend(Assignment(position, part) for part in parts)
 
-    by_holders: dict[tuple[int, ...], list[_Shared]] = defaultdict(list)
+    by_holders: dict[tuple[int, ...], list[Shared]] = defaultdict(list)
     for entry in entries.values():
         for box, mains in entry.mains.items():
             # Replicas of an object often differ (RNG state does), so only the main one will do.
             if spread and entry.spec.dtype != OBJECT and box in entry.replicas:
                 positions = dict([*entry.replicas[box], mains[0]])
                 by_holders[tuple(sorted(positions))].append(
-                    _Shared(box, entry.spec.itemsize, positions)
+                    Shared(box, entry.spec.itemsize, positions)
                 )
             else:
                 assign(*mains[0], box, entry.spec.itemsize)
 
     # Shards with many holders go last, as they can even out what the others leave uneven.
     for ranks in sorted(by_holders, key=len):
-        for rank, shard in _balance(by_holders[ranks], {rank: loads[rank] for rank in ranks}):
+        for rank, shard in balance(by_holders[ranks], {rank: loads[rank] for rank in ranks}):
             assign(rank, shard.positions[rank], shard.box, shard.itemsize)
     return [sorted(plan) for plan in plans]
 
 
-def _balance(shards: list[_Shared], loads: dict[int, int]) -> Iterator[tuple[int, _Shared]]:
+def balance(
+    shards: list[Shared], loads: dict[int, int], *, may_cut: bool = True
+) -> Iterator[tuple[int, Shared]]:
     """Hand the largest shard to the least loaded rank, cutting off what exceeds its share."""
     level = _water_level(sorted(loads.values()), sum(shard.nbytes for shard in shards))
     ranks = [(load, rank) for rank, load in loads.items()]
@@ -96,7 +99,7 @@ def _balance(shards: list[_Shared], loads: dict[int, int]) -> Iterator[tuple[int
         shard = pending.pop()
         load, rank = ranks[0]
         room = max(level - load, MIN_CUT_BYTES)
-        if shard.nbytes - room >= MIN_CUT_BYTES:
+        if may_cut and shard.nbytes - room >= MIN_CUT_BYTES:
             axis = outermost_axis(shard.box)
             length = shard.box.sizes[axis]
             taken = max(1, room * length // shard.nbytes)
@@ -132,4 +135,25 @@ def assign_comparisons(
         for region, sharers in regions.items():
             for rank, position in sorted(sharers):
                 plans[rank].append(Assignment(position, region))
+    return plans
+
+
+class Samples(NamedTuple):
+    """Small regions of shards that are presumed alike. The weights of a region's copies cancel."""
+
+    regions: list[Assignment]
+    weights: list[int]
+
+
+def assign_samples(entries: Mapping[str, GlobalEntry], world_size: int) -> list[Samples]:
+    plans = [Samples([], []) for _ in range(world_size)]
+    for entry in entries.values():
+        for box, holders in entry.presumed.items():
+            sample = next(split_by_volume(box, SAMPLE_ELEMENTS))
+            weights = [-len(holders)] + [1] * len(holders)
+            for (rank, position), weight in zip(
+                [entry.mains[box][0], *holders], weights, strict=True
+            ):
+                plans[rank].regions.append(Assignment(position, sample))
+                plans[rank].weights.append(weight)
     return plans

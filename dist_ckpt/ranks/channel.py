@@ -114,6 +114,9 @@ class Channel:
                 self._store.delete_key(self._full(f"{key}#{part}"))
             self._store.delete_key(self._full(key))
 
+    def private_store(self, key: str) -> Any:
+        return dist.PrefixStore(self._full(key), self._store)  # type: ignore[attr-defined]
+
     def dead_neighbours(self) -> list[int]:
         """Those of the two adjacent ranks that are known to have died."""
         if self._prefix is None:

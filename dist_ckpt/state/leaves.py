@@ -14,7 +14,7 @@ import torch
 
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, Shape, replace_item
-from ..planning.layout import object_name, parse_object_name
+from ..planning.layout import Copies, object_name, parse_object_name
 
 ReplicaId = int | tuple[int, ...]
 StateDict = dict[Any, Any]
@@ -174,6 +174,29 @@ class ShardedTensor:
                 new_range = slice(low + shift, high + shift)
                 pieces.append(replace(narrowed, data=data, flattened_range=new_range))
         return pieces
+
+
+class InferredShard(ShardedTensor):
+    """A shard that we have described for the user, without being told which ranks are replicas."""
+
+    copies: Copies
+
+    @classmethod
+    def of(
+        cls,
+        key: str,
+        data: torch.Tensor,
+        shape: Shape,
+        offsets: Shape,
+        replica_id: ReplicaId,
+        copies: Copies,
+    ) -> InferredShard:
+        leaf = cls(key, data, data.dtype, tuple(data.shape), shape, offsets, None, replica_id)
+        leaf.copies = copies
+        return leaf
+
+    def __post_init__(self) -> None:
+        """It is checked when it is used, which is at once."""
 
 
 class StreamedTensor(ShardedTensor):

@@ -11,8 +11,8 @@ import torch
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, Shape, flat_range_boxes, within_bounds
 from ..memory import PLAIN_TYPES, ShardMemory, dtype_name, why_not_dense
-from ..planning.layout import OBJECT, ShardSpec
-from .leaves import is_main_replica, locate_object, locate_shard
+from ..planning.layout import OBJECT, Copies, ShardSpec
+from .leaves import InferredShard, is_main_replica, locate_object, locate_shard
 from .tree import Kind, kind_of
 
 _within_bounds = lru_cache(maxsize=4096)(within_bounds)
@@ -64,6 +64,7 @@ class LocalShards:
             boxes = (cell,) if flat is None else flat_range_boxes(cell, flat.start, flat.stop)
         dtype, is_main = leaf.dtype, is_main_replica(leaf.replica_id)
         flexible = bool(leaf.allow_shape_mismatch)
+        copies = leaf.copies if type(leaf) is InferredShard else Copies.DECLARED
         start = 0
         for box in boxes:
             if flat and box:
@@ -71,7 +72,14 @@ class LocalShards:
                 start += box.volume
             self.layout.append(
                 ShardSpec(
-                    leaf.key, dtype_name(dtype), dtype.itemsize, shape, box, is_main, flexible
+                    leaf.key,
+                    dtype_name(dtype),
+                    dtype.itemsize,
+                    shape,
+                    box,
+                    is_main,
+                    flexible,
+                    copies,
                 )
             )
 

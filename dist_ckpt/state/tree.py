@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
 from ..errors import CheckpointingException, CheckpointLayoutError, describe
-from ..memory import copy_values
+from ..memory import PLAIN_TYPES, copy_values
 from .leaves import StateDict
 
 ABSENT: Any = object()
+
+Path = tuple[Any, ...]  # The keys and positions that lead to a value.
 
 
 class Kind(Enum):
@@ -26,6 +28,8 @@ class Kind(Enum):
     LOCAL = "LocalNonpersistentObject"
     CONTAINER = "container"
     PLAIN = "plain"
+    BARE = "plain tensor"
+    ADAPTED = "DTensor, or object with a state dict"
 
 
 SHARDED = (Kind.TENSOR, Kind.OBJECT, Kind.FACTORY)
@@ -42,21 +46,60 @@ def _kind_of_class(cls: type) -> Kind:
     for kind in (*SHARDED, Kind.LOCAL):
         if kind.value in names:
             return kind
+    if issubclass(cls, torch.Tensor):
+        return Kind.ADAPTED if hasattr(cls, "device_mesh") else Kind.BARE
+    if all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict")):
+        return Kind.ADAPTED
     return Kind.CONTAINER if issubclass(cls, dict | list) or cls is tuple else Kind.PLAIN
 
 
-def _entries(container: Any) -> Iterable[tuple[Any, Any]]:
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and kind_of(value) is Kind.ADAPTED
+
+
+def entries(container: Any) -> Iterable[tuple[Any, Any]]:
     return container.items() if isinstance(container, Mapping) else enumerate(container)
+
+
+def follow(value: Any, path: Path) -> Any:
+    """The value at a path, or ABSENT."""
+    for key in path:
+        if isinstance(value, dict):
+            value = value.get(key, ABSENT)
+        elif isinstance(value, list | tuple) and isinstance(key, int) and key < len(value):
+            value = value[key]
+        else:
+            return ABSENT
+    return value
 
 
 def sharded_leaves(value: Any) -> Iterator[Any]:
     """The tensors, objects and unbuilt factories in a nested value."""
     kind = kind_of(value)
     if kind is Kind.CONTAINER:
-        for _, child in _entries(value):
+        for _, child in entries(value):
             yield from sharded_leaves(child)
     elif kind in SHARDED:
         yield value
+
+
+class Expansion(NamedTuple):
+    """Leaves and plain values that stand for another value, and the way back to it."""
+
+    product: Any
+    restore: Callable[[Any], Any]  # Gets the loaded product, or ABSENT.
+
+
+class Adapter(Protocol):
+    is_loading: bool
+
+    def expand(self, value: Any, path: Path) -> Expansion | None: ...
+
+
+@dataclass(slots=True)
+class _Expanded:
+    expansion: Expansion
+    node: _Node | None
 
 
 @dataclass(slots=True)
@@ -78,21 +121,27 @@ class _Local:
     value: Any
 
 
-_Node = _Branch | _Built | _Local | int  # An int is a position in `StateTree.leaves`.
+# An int is a position in `StateTree.leaves`.
+_Node = _Branch | _Built | _Expanded | _Local | int
 
 
 class StateTree:
     """A state dict with its factories built. The state dict itself is never changed."""
 
-    def __init__(self, state: Mapping[Any, Any]) -> None:
+    def __init__(self, state: Mapping[Any, Any], adapter: Adapter | None = None) -> None:
         if not isinstance(state, Mapping):
             raise CheckpointingException(
                 f"The sharded state dict must be a dict, not a {type(state).__name__}"
             )
         self.leaves: list[Any] = []
+        self._adapter = adapter
+        self._unchanged = (
+            {Kind.PLAIN} if adapter and adapter.is_loading else {Kind.PLAIN, Kind.BARE}
+        )
+        self._bare: list[tuple[Path, torch.Tensor]] = []
         self._open: set[int] = set()
         root = state if isinstance(state, dict) else dict(state)
-        self._root = self._scan_container(root) or _Branch(root, {})
+        self._root = self._scan_container(root, ()) or _Branch(root, {})
 
     def common(self) -> StateDict:
         """All plain values, nested as they were. A list keeps a gap where a leaf was."""
@@ -104,29 +153,62 @@ class StateTree:
         result: StateDict = _assemble(self._root, common, loaded, "")
         return result
 
-    def _scan(self, value: Any) -> _Node | None:
+    def absorb(self, common: StateDict) -> None:
+        """Move stored plain tensors into the request's, where they fit, freeing their memory."""
+        filled: set[int] = set()  # One tensor in two places cannot take two values.
+        for path, target in self._bare:
+            holder, stored = follow(common, path[:-1]), follow(common, path)
+            if _fits(stored, target) and target.data_ptr() not in filled:
+                filled.add(target.data_ptr())
+                copy_values(target.detach(), stored)
+                if not isinstance(holder, tuple):
+                    holder[path[-1]] = target
+
+    def _scan(self, value: Any, parent: Path, key: Any) -> _Node | None:
         kind = kind_of(value)
         if kind is Kind.TENSOR or kind is Kind.OBJECT:
             self.leaves.append(value)
             return len(self.leaves) - 1
         if kind is Kind.CONTAINER:
-            return self._scan_container(value)
+            return self._scan_container(value, (*parent, key))
         if kind is Kind.FACTORY:
             first = len(self.leaves)
             product = _call_factory(value, "build_fn", value.build)
-            return _Built(value, product, self._scan(product), range(first, len(self.leaves)))
-        return _Local(value.unwrap()) if kind is Kind.LOCAL else None
+            node = self._scan(product, parent, key)
+            return _Built(value, product, node, range(first, len(self.leaves)))
+        if kind in self._unchanged:
+            return None
+        if kind is Kind.LOCAL:
+            return _Local(value.unwrap())
+        if self._adapter is None:
+            raise CheckpointingException(
+                f"Only save and load take a {type(value).__name__}, which is at {(*parent, key)}"
+            )
+        if expansion := self._adapter.expand(value, (*parent, key)):
+            return _Expanded(expansion, self._scan(expansion.product, parent, key))
+        self._bare.append(((*parent, key), value))
+        return None
 
-    def _scan_container(self, container: Any) -> _Branch | None:
+    def _scan_container(self, container: Any, path: Path) -> _Branch | None:
         values = container.values() if isinstance(container, dict) else container
         kinds = {_kind_of_class(cls) for cls in set(map(type, values))}
-        if kinds <= {Kind.PLAIN} or id(container) in self._open:
+        if kinds <= self._unchanged or id(container) in self._open:
             return None
         self._open.add(id(container))
-        nodes = ((key, self._scan(value)) for key, value in _entries(container))
+        nodes = ((key, self._scan(value, path, key)) for key, value in entries(container))
         children = {key: node for key, node in nodes if node is not None}
         self._open.remove(id(container))
         return _Branch(container, children) if children else None
+
+
+def _fits(stored: object, target: torch.Tensor) -> bool:
+    return (
+        isinstance(stored, torch.Tensor)
+        and type(target) in PLAIN_TYPES
+        and target.layout is torch.strided
+        and (stored.shape, stored.dtype) == (target.shape, target.dtype)
+        and not (target.is_meta or 0 in target.stride())
+    )
 
 
 def _call_factory(factory: Any, name: str, function: Any, *args: Any) -> Any:
@@ -145,6 +227,8 @@ def _call_factory(factory: Any, name: str, function: Any, *args: Any) -> Any:
 def _common_part(node: _Node | None, value: Any) -> Any:
     if node is None:
         return value
+    if isinstance(node, _Expanded):
+        return _common_part(node.node, node.expansion.product)
     if isinstance(node, _Built):
         # A factory that yields no shard on this rank has no plain value either.
         empty = node.node is None and kind_of(node.product) is Kind.CONTAINER
@@ -153,7 +237,7 @@ def _common_part(node: _Node | None, value: Any) -> Any:
         return ABSENT
     parts = {
         key: part
-        for key, child in _entries(node.container)
+        for key, child in entries(node.container)
         if (part := _common_part(node.children.get(key), child)) is not ABSENT
     }
     if not parts:
@@ -176,6 +260,8 @@ def _assemble(node: _Node | None, stored: Any, loaded: Sequence[Any], path: str)
         return node.value
     if isinstance(node, _Built):
         return _merge_factory(node, stored, loaded, path)
+    if isinstance(node, _Expanded):
+        return node.expansion.restore(_assemble(node.node, stored, loaded, path))
     is_dict = isinstance(node.container, dict)
     if stored is ABSENT or stored is None:
         stored = {} if is_dict else []
@@ -186,7 +272,7 @@ def _assemble(node: _Node | None, stored: Any, loaded: Sequence[Any], path: str)
         )
     plain = stored if isinstance(stored, dict) else _by_position(node, stored, path)
     result = {}
-    for key in dict.fromkeys([*(key for key, _ in _entries(node.container)), *plain]):
+    for key in dict.fromkeys([*(key for key, _ in entries(node.container)), *plain]):
         child = node.children.get(key)
         if type(child) is int:
             value = loaded[child]

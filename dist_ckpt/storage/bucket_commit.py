@@ -35,12 +35,12 @@ from .watch import run_parallel, run_together
 
 class BucketTransaction(Transaction):
     def begin(self) -> None:
-        top = Peek(self._store, (METADATA, MARKER, COMMON), listing=True)
+        top = Peek(self._store, (METADATA, MARKER), listing=True)
         self._check_destination(top)
         self._register()
         self._earlier = self._other_folders(top)
         current = self._readable_record(top)
-        is_known = current is not None or not self._holds(METADATA, MARKER, COMMON, store=top)
+        is_known = current is not None or not {METADATA, MARKER, COMMON} & {*top.list()}
         others = [name for name in self._earlier if not current or name != current.folder]
         withdraw = partial(self._withdraw, may_delete=is_known)
         run_together(
@@ -67,16 +67,16 @@ class BucketTransaction(Transaction):
         previous = None if is_empty else self._readable_record(top)
         replaces = () if previous or is_empty else tuple(foreign_files())
         checksums = (Checksum.of([index]), common, Checksum.of([dcp_metadata]))
-        record = Record(saved, self.folder, *checksums, replaces)
+        record = Record(saved, self.folder, *checksums, replaces, self._metrics)
         if store.size(self._own(CLAIM)) is None:
             raise self._displaced()
         self._publish(dcp_metadata + encode_record(record), top)
         folders = {*self._earlier, *([previous.folder] if previous else ())}
-        files = [self._own(CLAIM), *replaces, *(previous.replaces if previous else ())]
+        foreign = {*replaces, *(previous.replaces if previous else ())}  # Files or folders.
         run_together(
             partial(self._serve_megatron, saved, top),
-            partial(self._clear, store.delete, sorted(folders)),
-            partial(self._clear, store.delete_file, files),
+            partial(self._clear, store.delete, sorted(folders | foreign)),
+            partial(self._clear, store.delete_file, [self._own(CLAIM)]),
         )
 
     def _withdraw(self, folder: str, may_delete: bool) -> None:

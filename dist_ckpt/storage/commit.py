@@ -6,7 +6,7 @@ Only the first rank runs this. `docs/format.md` gives the order of steps and why
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from ..errors import (
@@ -29,6 +29,7 @@ from .record import (
     current_record,
     encode_marker,
     encode_record,
+    is_save_folder,
     new_folder_name,
     read_marker,
     save_folders,
@@ -50,14 +51,28 @@ def write_common(store: Store, archive: Sequence[Bytes]) -> Checksum:
     return Checksum.of(archive)
 
 
+def delete_saves(store: Store, name: str) -> None:
+    """Delete our checkpoint in the folder `name`, and the folder unless other files are in it."""
+    inside = store.list(name)
+    # The commit record goes before the data, so that what a crash leaves counts as unfinished.
+    for file in (MARKER, METADATA, COMMON):
+        if file in inside:
+            store.delete_file(f"{name}/{file}")
+    for folder in filter(is_save_folder, inside):
+        store.delete(f"{name}/{folder}")
+    if not store.list(name):
+        store.delete(name)
+
+
 class Transaction:
     """One save at one location, from its claim to its commit."""
 
-    def __init__(self, store: Store, *, overwrite: bool) -> None:
+    def __init__(self, store: Store, *, overwrite: bool, metrics: Mapping[str, float]) -> None:
         self.folder = new_folder_name()
         self.warnings: list[str] = []
         self._store = store
         self._overwrite = overwrite
+        self._metrics = metrics
         self._may_be_current = False
 
     def begin(self) -> None:
@@ -80,7 +95,8 @@ class Transaction:
         store = self._store
         previous = self._readable_record()
         checksums = (Checksum.of([index]), common, Checksum.of([dcp_metadata]))
-        record = Record(saved, self.folder, *checksums, () if previous else tuple(foreign_files()))
+        replaces = () if previous else tuple(foreign_files())
+        record = Record(saved, self.folder, *checksums, replaces, self._metrics)
         self._check_destination(store)
         store.write_bytes(self._own(INDEX), index)
         store.write_bytes(self._own(DRAFT + MARKER), encode_marker(saved))

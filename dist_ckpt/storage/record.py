@@ -7,8 +7,10 @@ import re
 import struct
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -50,15 +52,25 @@ class Record:
     common: Checksum
     dcp_metadata: Checksum
     replaces: tuple[str, ...]  # Another writer's files, which this save made obsolete.
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 def new_folder_name() -> str:
     return f"save-{time.time_ns() // 1_000_000:012x}-{uuid.uuid4().hex[:12]}"
 
 
+def folder_time(folder: str) -> datetime:
+    """When the save began, by the first rank's clock."""
+    return datetime.fromtimestamp(min(int(folder.split("-")[1], 16) / 1000, 2**37), timezone.utc)
+
+
+def is_save_folder(name: str) -> bool:
+    return _FOLDER.fullmatch(name) is not None
+
+
 def save_folders(store: Store) -> list[str]:
     """The folders of all saves at a location, committed or not, oldest first."""
-    return sorted(name for name in store.list() if _FOLDER.fullmatch(name))
+    return sorted(filter(is_save_folder, store.list()))
 
 
 def encode_record(record: Record) -> bytes:
@@ -103,6 +115,7 @@ def _read_record(store: Store, name: str, size: int) -> Record | None:
             Checksum(*fields["common"]),
             Checksum(*fields["dcp_metadata"]),
             tuple(map(checked_name, fields["replaces"])),
+            {name: float(value) for name, value in fields.get("metrics", {}).items()},
         )
         if not _FOLDER.fullmatch(record.folder) or any("/" in file for file in record.replaces):
             raise ValueError("its commit record names files outside the checkpoint")

@@ -1,0 +1,1 @@
+"""Turns DTensors, modules, optimizers and other stateful objects into leaves, and back."""

@@ -1,0 +1,289 @@
+"""Saves a training run at intervals, keeps what is worth keeping, and resumes it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from numbers import Integral, Real
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal
+
+from ..api.arguments import positive_int
+from ..api.load import load
+from ..api.save import save
+from ..asynchronous.queue import AsyncCallsQueue
+from ..engine.reporting import CheckpointStats, StatsCallback, issue_warnings, log
+from ..errors import (
+    CheckpointCorruptError,
+    CheckpointingException,
+    CheckpointNotFoundError,
+    abridge,
+)
+from ..plugins.registry import StrategyName
+from ..plugins.writing import SaveShardedStrategy
+from ..ranks.operation import DEFAULT_TIMEOUT, Operation
+from ..state.restoring import write_back
+from ..storage.location import Location, StorageOptions
+from ..storage.urls import shown
+from .run_folder import Retention, RunFolder
+from .triggers import Preempted, Triggers
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class CheckpointManager:
+    """Keeps the checkpoints `step-<n>` in a folder. All ranks must make the same calls.
+
+    Args:
+        root: The run's folder or URL.
+        keep_last, keep_every, keep_best, best_metric, best_mode: As in `Retention`.
+        every_steps: `save` saves the steps that are multiples of this.
+        every_minutes: `save` saves when this long has passed since it last did. With neither
+            interval, it always saves.
+        asynchronous: Whether training goes on while a save is written.
+        persistent: Whether that happens in a process, off the trainer's GIL, or in a thread.
+        on_failure: Whether a failed save raises, or is logged and put in `failures`.
+        save_on_sigterm: After SIGTERM to any rank, `save` commits one step and raises `Preempted`.
+        strategy, process_group, timeout, storage_options, on_stats: As in `dist_ckpt.save`.
+    """
+
+    def __init__(
+        self,
+        root: Location,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        best_metric: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+        every_steps: int | None = None,
+        every_minutes: float | None = None,
+        asynchronous: bool = True,
+        persistent: bool = True,
+        on_failure: Literal["raise", "continue"] = "raise",
+        save_on_sigterm: bool = False,
+        strategy: SaveShardedStrategy | StrategyName | None = None,
+        process_group: ProcessGroup | None = None,
+        timeout: float | timedelta | None = DEFAULT_TIMEOUT,
+        storage_options: StorageOptions = None,
+        on_stats: StatsCallback = None,
+    ) -> None:
+        if on_failure not in ("raise", "continue"):
+            raise CheckpointingException(
+                f'on_failure must be "raise" or "continue", not {on_failure!r}'
+            )
+        if every_minutes is not None and not (
+            isinstance(every_minutes, Real) and every_minutes > 0
+        ):
+            raise CheckpointingException(f"every_minutes must be positive, not {every_minutes!r}")
+        self.folder = RunFolder(root, storage_options=storage_options)
+        self.failures: list[CheckpointingException] = []
+        self._retention = Retention(
+            keep_last=keep_last,
+            keep_every=keep_every,
+            keep_best=keep_best,
+            best_metric=best_metric,
+            best_mode=best_mode,
+        )
+        self._every_steps = 1 if every_minutes is None else None
+        if every_steps is not None:
+            self._every_steps = positive_int("every_steps", every_steps)
+        self._strategy, self._on_stats = strategy, on_stats
+        self._continues = on_failure == "continue"
+        self._options: dict[str, Any] = {
+            "process_group": process_group,
+            "timeout": timeout,
+            "storage_options": storage_options,
+        }
+        self._begin = partial(Operation, process_group, f"manage {shown(root)}", timeout)
+        self._asynchronous = asynchronous
+        self._queue = AsyncCallsQueue(persistent, process_group=process_group, timeout=timeout)
+        self._in_flight: list[int] = []
+        self._unusable: set[int] = set()
+        self._pruner: threading.Thread | None = None
+        self._pruning_up_to = -1
+        seconds = None if every_minutes is None else 60 * float(every_minutes)
+        self._triggers = Triggers(self._begin, seconds, save_on_sigterm)
+
+    def save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        force: bool = False,
+        **options: Any,
+    ) -> bool:
+        """Call it at every step. It finalizes earlier saves, and starts one if it is due or forced.
+
+        Returns whether it did. `metrics` are for `keep_best`; `options` go to `dist_ckpt.save`.
+        """
+        step = _checked_step(step)
+        is_due, stop = self._triggers.ask()
+        self._finalize(self._queue.maybe_finalize_async_calls, tolerant=self._continues or stop)
+        if not (force or is_due or (self._every_steps and step % self._every_steps == 0)):
+            return False
+        self._triggers.note_save()
+        limit = 1 if stop else positive_int("max_in_flight", options.get("max_in_flight", 2))
+        make_room = partial(self._queue.finalize_all_but, limit - 1)
+        self._finalize(make_room, tolerant=self._continues or stop)
+        if step <= self._pruning_up_to:
+            self._await_pruning()
+        self._in_flight.append(step)
+        options = self._options | {"strategy": self._strategy, "metrics": metrics} | options
+        options["async_sharded_save"] = self._asynchronous and not stop
+        options["on_stats"] = partial(self._committed, step)
+        is_started = False
+        with self._noting_failure(tolerant=self._continues and not stop):
+            if request := save(state, self.folder.location(step), **options):
+                self._queue.schedule_async_request(request)
+            is_started = True
+        if stop:
+            log.warning("SIGTERM: step %d is saved; stopping", step)
+            raise Preempted(step)
+        return is_started
+
+    def restore(
+        self, state: dict[Any, Any], *, step: int | None = None, **options: Any
+    ) -> int | None:
+        """Load the newest whole checkpoint, or that of `step`, into `state`, and return its step.
+
+        None if there is no checkpoint. Plain values are put into `state` too. `options` go to
+        `dist_ckpt.load`.
+        """
+        self.wait()
+        candidates, notes = self._candidates() if step is None else ([_checked_step(step)], [])
+        for candidate in candidates:
+            try:
+                loaded = load(state, self.folder.location(candidate), **self._options | options)
+            except (CheckpointCorruptError, CheckpointNotFoundError) as error:
+                if step is not None:
+                    raise
+                self._unusable.add(candidate)
+                notes.append(f"The checkpoint of step {candidate} cannot be used: {error}")
+                log.error("%s", notes[-1])
+                continue
+            write_back(state, loaded[0] if isinstance(loaded, tuple) else loaded)
+            issue_warnings(f"Resuming from step {candidate}. {note}" for note in notes)
+            return candidate
+        if candidates:
+            raise CheckpointCorruptError(
+                "No checkpoint of the run can be used; move them away to start from scratch.\n"
+                + abridge(notes, separator="\n")
+            )
+        issue_warnings(notes)
+        return None
+
+    def latest_step(self) -> int | None:
+        """The newest step whose save is finished. It involves no other rank."""
+        return self.folder.latest_step()
+
+    def warm_up(self, state: Mapping[Any, Any] | None = None) -> None:
+        """Pay the first asynchronous save's extra costs now, as `AsyncCallsQueue.warm_up`."""
+        if self._asynchronous:
+            self.wait()
+            self._queue.warm_up(state, self._strategy)
+
+    def wait(self) -> None:
+        """Wait until all saves are committed, and what they displace is deleted."""
+        self._finalize(partial(self._queue.finalize_all_but, 0), tolerant=self._continues)
+        self._await_pruning()
+
+    def close(self) -> None:
+        """As `wait`, then free the worker and the buffers. Leaving the block calls it."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        is_orderly = False
+        try:
+            try:
+                if error is None and self._continues:
+                    self.wait()
+            finally:
+                self._queue.__exit__(kind, error, traceback)
+            is_orderly = error is None
+        finally:
+            self._await_pruning()
+            self._triggers.close(stopping=not is_orderly)
+
+    def _candidates(self) -> tuple[list[int], list[str]]:
+        """The steps to try, and what to say if there is none. The first rank looks, for all."""
+
+        def look(_: object) -> tuple[list[int], list[str]]:
+            found = self.folder.scan()
+            if steps := [saved.step for saved in reversed(found) if saved.status != "unfinished"]:
+                return steps, []
+            if found:
+                log.warning("Starting from scratch: no save of this run was finished")
+            others = self.folder.other_checkpoints()
+            note = (
+                f"Starting from scratch, although there are checkpoints at {abridge(others)}: "
+                "only folders named step-<n> are restored. Rename one, or use dist_ckpt.load"
+            )
+            return [], [note] if others else []
+
+        with self._begin() as operation:
+            return operation.exchange("looking for checkpoints", lambda: None, look)
+
+    @contextmanager
+    def _noting_failure(self, *, tolerant: bool) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointingException as error:
+            if not tolerant:
+                raise
+            log.error("A save failed, and training goes on: %s", error)
+            # Without its traceback, which would keep the saved state alive.
+            self.failures.append(type(error)(str(error)))
+
+    def _finalize(self, finalize: Callable[[], object], *, tolerant: bool) -> None:
+        # A failure takes one save out of the queue, unless the other ranks are out of reach.
+        for _ in range(self._queue.get_num_unfinalized_calls()):
+            with self._noting_failure(tolerant=tolerant):
+                finalize()
+                return
+        finalize()
+
+    def _committed(self, step: int, stats: CheckpointStats) -> None:
+        del self._in_flight[: self._in_flight.index(step) + 1]
+        self._unusable.discard(step)
+        if stats.rank == 0:
+            previous, spare = self._pruner, {*self._in_flight, *self._unusable}
+            self._pruning_up_to = max(self._pruning_up_to, step)
+
+            def prune() -> None:
+                if previous:
+                    previous.join()
+                try:
+                    # Later steps are from a run that was abandoned, and must not displace this one.
+                    self.folder.prune(self._retention, up_to=step, spare=spare)
+                except CheckpointingException as error:
+                    log.warning("Old checkpoints stay until the next save: %s", error)
+
+            self._pruner = threading.Thread(target=prune, name="dist_ckpt", daemon=True)
+            self._pruner.start()
+        if self._on_stats:
+            self._on_stats(stats)
+
+    def _await_pruning(self) -> None:
+        if self._pruner:
+            self._pruner.join()
+        self._pruner, self._pruning_up_to = None, -1
+
+
+def _checked_step(step: object) -> int:
+    if not isinstance(step, Integral) or int(step) < 0:
+        raise CheckpointingException(f"step must be an int of at least 0, not {step!r}")
+    return int(step)

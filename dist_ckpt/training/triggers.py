@@ -1,0 +1,89 @@
+"""Decides, alike on all ranks, when the clock or a signal calls for a save."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import CheckpointingException
+from ..ranks.ballot import Ballot
+from ..ranks.operation import Operation
+
+
+class Preempted(SystemExit):
+    """A rank got SIGTERM, and `step` is committed. If nothing catches it, the exit code is 143."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(128 + signal.SIGTERM)
+        self.step = step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Preempted, (self.step,)
+
+
+class Triggers:
+    """Asking costs two requests to the group's store, and waits for no rank unless it is a yes."""
+
+    def __init__(
+        self, begin: Callable[[], Operation], seconds: float | None, on_sigterm: bool
+    ) -> None:
+        self._begin, self._seconds, self._on_sigterm = begin, seconds, on_sigterm
+        self._since = time.monotonic()
+        self._signalled = False
+        self._previous_handler: Any = None
+        self._ballot: Ballot | None = None
+        self._key = ""
+        if on_sigterm:
+            if threading.current_thread() is not threading.main_thread():
+                raise CheckpointingException("save_on_sigterm needs the main thread")
+            self._previous_handler = signal.signal(signal.SIGTERM, self._note_signal)
+
+    def ask(self) -> tuple[bool, bool]:
+        """Whether to save now, and whether to stop afterwards."""
+        if self._seconds is None and not self._on_sigterm:
+            return False, False
+        if self._ballot:
+            flags = self._channel.add(f"{self._key}/stop", self._signalled)
+            if not self._ballot.ask(bool(flags) or self._is_time()):
+                return False, False
+        return self._meet()
+
+    def note_save(self) -> None:
+        self._since = time.monotonic()
+
+    def close(self, *, stopping: bool) -> None:
+        """A signal that came after the last question is delivered now, unless `stopping`."""
+        if self._on_sigterm and signal.getsignal(signal.SIGTERM) == self._note_signal:
+            signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
+            if self._signalled and not stopping:
+                signal.raise_signal(signal.SIGTERM)
+
+    def _is_time(self) -> bool:
+        return self._seconds is not None and time.monotonic() - self._since >= self._seconds
+
+    def _meet(self) -> tuple[bool, bool]:
+        """Wait for all ranks, hear their reasons, and start a new ballot."""
+        with self._begin() as operation:
+            is_time, stop, key = operation.exchange(
+                "deciding whether to save",
+                lambda: (self._is_time(), self._signalled),
+                lambda votes: (*map(any, zip(*votes, strict=True)), uuid.uuid4().hex),
+            )
+            if channel := operation.channel:
+                for old in (
+                    (self._key, f"{self._key}/stop") if self._key and not operation.rank else ()
+                ):
+                    channel.delete(old)
+                self._channel, self._key, self._ballot = (
+                    channel,
+                    str(key),
+                    Ballot(channel, str(key)),
+                )
+        return bool(is_time or stop), bool(stop)
+
+    def _note_signal(self, *_: object) -> None:
+        self._signalled = True
