@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import statistics
 import time
 from collections import defaultdict
@@ -67,6 +69,14 @@ def slowest(value: float) -> float:
     return shared.item()
 
 
+def remove(folder: Path) -> None:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder)
+        os.sync()  # Or the next contender would pay for the deletion.
+    dist.barrier()
+
+
 def resident_mb(field: str = "VmRSS", process: int | str = "self") -> float:
     lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
@@ -100,6 +110,7 @@ class Results:
             cells = []
             for name, values in contenders.items():
                 steady = values[1:] or values
-                spread = f"{statistics.median(steady):.4g} ({min(steady):.4g}-{max(steady):.4g})"
+                figures = (statistics.median(steady), min(steady), max(steady))
+                spread = "{} ({} to {})".format(*(f"{float(f'{x:.4g}'):g}" for x in figures))
                 cells.append(f"{name} {f'{max(values):.0f}' if 'MB' in row else spread}")
             print(f"  {row:38}{'   '.join(cells)}", flush=True)

@@ -8,6 +8,7 @@ import socket
 import tempfile
 from pathlib import Path
 
+import asynchronous
 import synchronous
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = 2
 STATES = {"large": large_shapes, "small": small_shapes}
+PARTS = ["sync", "async"]
 
 
 def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) -> None:
@@ -27,8 +29,11 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
         shapes = STATES[name]()
         title = f"{len(shapes)} tensors, {sum(a * b * 4 for a, b in shapes.values()) / 1e6:.0f} MB"
         rows = State(shapes, mesh, axis=0)
-        columns = State(shapes, mesh, axis=1)
-        synchronous.measure(rows, columns, root, arguments.rounds).print(title)
+        if "sync" in arguments.parts:
+            columns = State(shapes, mesh, axis=1)
+            synchronous.measure(rows, columns, root, arguments.rounds).print(title)
+        if "async" in arguments.parts:
+            asynchronous.measure(rows, root, arguments.rounds).print(f"{title}, in the background")
     dist.destroy_process_group()
 
 
@@ -37,6 +42,7 @@ def main() -> None:
     parser.add_argument("--dir", help="where to write; by default the temporary directory")
     parser.add_argument("--rounds", type=int, default=5, help="rounds after one of warm-up")
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import shutil
 from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness import Results, State
+from harness import Results, State, remove
 
 import dist_ckpt
 
@@ -38,14 +37,6 @@ LOADS = {
     "dist_ckpt": lambda state, folder: dist_ckpt.load(state.ours, folder),
     "DCP": lambda state, folder: dcp.load(state.dcp, checkpoint_id=folder),
 }
-
-
-def remove(folder: Path) -> None:
-    dist.barrier()
-    if dist.get_rank() == 0:
-        shutil.rmtree(folder)
-        os.sync()  # Or the next contender would pay for the deletion.
-    dist.barrier()
 
 
 def measure(rows: State, columns: State, root: Path, rounds: int) -> Results:
