@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Mapping
 from datetime import timedelta
 from types import TracebackType
@@ -125,8 +126,13 @@ class FileSystemAsyncWriter:
         self._queue.__exit__(kind, error, traceback)
 
 
-_shared_writers: dict[tuple[object, bool], FileSystemAsyncWriter] = {}
+_shared_writers: dict[tuple[int, bool], FileSystemAsyncWriter] = {}
 os.register_at_fork(after_in_child=_shared_writers.clear)
+
+
+def _close_shared_writer(key: tuple[int, bool]) -> None:
+    if writer := _shared_writers.pop(key, None):
+        writer.close()
 
 
 def async_save(
@@ -137,14 +143,17 @@ def async_save(
     persistent: bool = True,
     **options: Any,
 ) -> AsyncSaveHandle:
-    """`FileSystemAsyncWriter.save` on a writer that lasts until the program ends.
+    """`FileSystemAsyncWriter.save` on a writer that lasts as long as the process group does.
 
     `options` are those of `dist_ckpt.save`.
     """
     # One for each group, since a writer finalizes its earlier saves.
-    key = (channel_for(options.get("process_group")), bool(persistent))
+    channel = channel_for(options.get("process_group"))
+    key = (id(channel), bool(persistent))
     if key not in _shared_writers:
         _shared_writers[key] = FileSystemAsyncWriter(persistent=persistent)
+        if channel is not None:  # It outlives its group for as long as a save is pending.
+            weakref.finalize(channel, _close_shared_writer, key).atexit = False
     return _shared_writers[key].save(
         sharded_state_dict, checkpoint_dir, strategy=strategy, **options
     )

@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..errors import CheckpointingException, CheckpointTimeoutError
 
@@ -22,7 +23,7 @@ class Buffer:
         self.in_use = True
         self.scheduled = False  # Whether it will become free without the caller's help.
         self.unpin: Callable[[], object] | None = None
-        self.descriptor, self.is_memory = _anonymous_file()
+        self.descriptor, self.is_memory = anonymous_file()
         try:
             # Reserving the pages now turns a shortage into an error, not a SIGBUS later.
             if hasattr(os, "posix_fallocate"):
@@ -43,12 +44,14 @@ class Buffer:
             self.unpin()
         if self.is_memory:
             # A forked data loader may have inherited the mapping, and must not keep the pages.
-            self._pages.madvise(mmap.MADV_REMOVE)
+            with suppress(OSError):  # Some sandboxes cannot; the pages then go with that child.
+                self._pages.madvise(mmap.MADV_REMOVE)
         os.close(self.descriptor)
         del self.memory, self._pages  # Unmapped once no view of it is left.
 
 
-def _anonymous_file() -> tuple[int, bool]:
+def anonymous_file() -> tuple[int, bool]:
+    """A descriptor, and whether its file is in memory."""
     try:
         return os.memfd_create("dist_ckpt"), True  # Not limited by the size of /dev/shm.
     except (AttributeError, OSError):
@@ -78,7 +81,7 @@ class BufferPool:
                 raise CheckpointTimeoutError(
                     f"Timed out after {timeout:g} s waiting for an earlier save to be written"
                 )
-            for buffer in self._buffers:
+            for buffer in sorted(self._buffers, key=lambda buffer: buffer.capacity):
                 if not buffer.in_use and buffer.capacity >= nbytes:
                     buffer.in_use = True
                     return buffer

@@ -39,6 +39,7 @@ class Call(ABC):
         self.error: BaseException | None = None
         self.finished = threading.Event()
         self._phase = phase
+        self._owner = os.getpid()
         self._progress = Progress(operation)
         self._cancelled = threading.Event()
         self._outcome: Any = None
@@ -58,6 +59,11 @@ class Call(ABC):
         self.operation.close(error)
 
     def take(self) -> None:
+        if os.getpid() != self._owner:  # It would talk on its parent's connection to the ranks.
+            raise CheckpointingException(
+                f"The request for {self.title} cannot run in a forked process; schedule it on "
+                "dist_ckpt.AsyncCallsQueue, not on Megatron's"
+            )
         if self.taken:
             raise CheckpointingException(f"The request for {self.title} has been used already")
         self.taken = True
@@ -99,11 +105,15 @@ class Call(ABC):
         if self.finalized:
             return
         if not self.taken:
-            raise CheckpointingException(f"Cannot finalize {self.title} before it has been run")
+            raise CheckpointingException(
+                f"Cannot finalize {self.title} before it has been run; schedule it on "
+                "dist_ckpt.AsyncCallsQueue"
+            )
         self.wait()
         self.finalized = True
         try:
-            if exiting and not self._progress.await_verdict(EXIT_GRACE_SECONDS):
+            self._progress.arrive()
+            if exiting and not self._progress.await_first_rank(EXIT_GRACE_SECONDS):
                 self.operation.skip_round()
                 raise CheckpointingException(
                     "Rank 0 has not finalized it. This rank's part is done, so it still counts "
@@ -181,8 +191,11 @@ class FunctionCall(Call):
             return
         if worker and self._job:
             worker.run(self._job, None, self.operation.timeout, self._cancelled)
-        else:
+            return
+        try:
             run_interruptibly(self._function, self._cancelled.is_set, self.operation.timeout)
+        except SystemExit as error:
+            raise CheckpointingException(describe(error)) from error
 
     def _publish(self, outcomes: list[Any]) -> None:
         """There is nothing to make visible."""
@@ -230,7 +243,7 @@ class SaveCall(Call):
             if self._cancelled.is_set():
                 return None
             if worker:
-                job = pack_job(shipment.write, has_buffer=True)
+                job = pack_job(shipment.write)
                 delivered = worker.run(job, buffer.descriptor, shipment.timeout, self._cancelled)
             else:
                 delivered = shipment.write(buffer.memory, self._cancelled.is_set)

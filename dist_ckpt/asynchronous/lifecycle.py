@@ -8,7 +8,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from ..engine.reporting import log
@@ -19,12 +19,14 @@ class Queue(Protocol):
     def wind_down(self) -> None:
         """Finalize what can be finalized and release everything, without raising."""
 
+    def disown(self) -> None: ...
+
 
 class _State:
     def __init__(self) -> None:
         self.queues: dict[Queue, None] = {}  # Held on to, in case their owner lets go of them.
         self.calls: weakref.WeakSet[Call] = weakref.WeakSet()
-        self.hooked = False
+        self.trainer: threading.Thread | None = None
         self.depth = 0
         self.terminating = False
 
@@ -43,6 +45,8 @@ def forget_queue(queue: Queue) -> None:
 
 def track_call(call: Call) -> None:
     _hook_exit()
+    if _state.trainer is threading.main_thread() and not _state.trainer.is_alive():
+        log.warning("The program is ending, so %s counts only if it is waited for", call.title)
     _state.calls.add(call)
 
 
@@ -72,6 +76,8 @@ def _hold_sigterm(hold: bool) -> None:
 
 
 def _on_sigterm(*_: object) -> None:
+    if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
+        return  # The program has since set its own handler, which calls the one that it replaced.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A second one ends the process at once.
     log.warning("SIGTERM: finishing pending saves before the process ends")
     _state.terminating = True
@@ -98,15 +104,26 @@ def _wind_down() -> None:
 
 
 def _hook_exit() -> None:
-    if not _state.hooked:
-        _state.hooked = True
+    if _state.trainer is None:
+        atexit.register(_wind_down)
         # Unlike atexit, the hook that executors use also runs in multiprocessing's children, and
-        # runs while threads can still be started.
-        getattr(threading, "_register_atexit", atexit.register)(_wind_down)
+        # runs while threads can still be started. It refuses once the main thread has ended.
+        with suppress(AttributeError, RuntimeError):
+            threading._register_atexit(_on_main_thread_end)  # type: ignore[attr-defined]
+    _state.trainer = threading.current_thread()
+
+
+def _on_main_thread_end() -> None:
+    trainer = _state.trainer
+    goes_on = trainer and trainer.is_alive() and not trainer.daemon
+    if trainer is threading.current_thread() or not goes_on:
+        _wind_down()
 
 
 def _forget_in_child() -> None:
     """A forked child, such as a data loader, must not touch its parent's saves."""
+    for queue in _state.queues:
+        queue.disown()
     _state.__init__()  # type: ignore[misc]
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -101,7 +101,7 @@ class AsyncCallsQueue:
                 call.run(self._worker)
 
             threading.Thread(target=run, name="dist_ckpt", daemon=True).start()
-            self._scheduled.append(_Scheduled(self._count, call, list(async_request.finalize_fns)))
+            self._scheduled.append(_Scheduled(self._count, call, async_request.finalize_fns))
             self._count += 1
             return self._count - 1
 
@@ -116,7 +116,7 @@ class AsyncCallsQueue:
         """
         while self._scheduled and (blocking or self._scheduled[0].call.is_due()):
             self.finalize_through(self._scheduled[0].number)
-        finalized, self._finalized = self._finalized, []
+        finalized, self._finalized = sorted(self._finalized), []
         return finalized
 
     def get_num_unfinalized_calls(self) -> int:
@@ -151,6 +151,11 @@ class AsyncCallsQueue:
                         log.error("Could not finish %s: %s", call.title, describe(error))
             finally:
                 self._release("the program is ending")
+
+    def disown(self) -> None:
+        """In a forked child: the calls and the worker are the parent's."""
+        self._scheduled.clear()
+        self._worker = WorkerProcess() if self.persistent else None
 
     def __enter__(self) -> AsyncCallsQueue:
         return self

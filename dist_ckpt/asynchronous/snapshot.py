@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,28 +27,28 @@ _PARALLEL_COPY_BYTES = 1 << 20
 class _Arrangement(NamedTuple):
     """Where a plan's tensors lie in the buffer."""
 
-    plan_id: str
     spans: list[tuple[int, int]]
     rows: bytes
     end: int
 
 
-_latest = _Arrangement("", [], b"", 0)
+_recent: deque[tuple[str, _Arrangement]] = deque(maxlen=4)  # As many as there are cached plans.
 
 
 def _arrange(plan: RankPlan, layout: Layout) -> _Arrangement:
-    global _latest
-    if _latest.plan_id != plan.plan_id:
-        rows: list[TensorRow] = []
-        end = 0
-        for position, box in plan.writes:
-            spec = layout[position]
-            if spec.dtype != OBJECT:
-                start = end + -end % _ALIGNMENT
-                end = start + box.volume * spec.itemsize
-                rows.append((spec.key, spec.dtype, spec.shape, *box, start, end))
-        _latest = _Arrangement(plan.plan_id, [row[-2:] for row in rows], pickle.dumps(rows), end)
-    return _latest
+    if known := dict(_recent).get(plan.plan_id):
+        return known
+    rows: list[TensorRow] = []
+    end = 0
+    for position, box in plan.writes:
+        spec = layout[position]
+        if spec.dtype != OBJECT:
+            start = end + -end % _ALIGNMENT
+            end = start + box.volume * spec.itemsize
+            rows.append((spec.key, spec.dtype, spec.shape, *box, start, end))
+    arrangement = _Arrangement([row[-2:] for row in rows], pickle.dumps(rows), end)
+    _recent.append((plan.plan_id, arrangement))
+    return arrangement
 
 
 class Snapshot:

@@ -6,6 +6,7 @@ import mmap
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import time
@@ -13,20 +14,21 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 from typing import Any, NamedTuple
 
 from ..errors import CheckpointingException, describe, public_type
 from .buffers import POPULATE
 
+# A signal to the whole job must leave the trainer the time to finish its save.
+IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _HEARTBEAT_SECONDS = 0.2
 
 
 class Job(NamedTuple):
     call: bytes  # A pickled function without arguments, or of one buffer.
-    has_buffer: bool
     import_path: list[str]
     directory: str
+    environment: dict[str, str]  # Credentials may have been renewed since the worker started.
 
 
 class Reply(NamedTuple):
@@ -36,50 +38,55 @@ class Reply(NamedTuple):
 
 
 def main(descriptor: int, parent: int) -> None:
-    # A signal to the whole job must leave the trainer the time to finish its save.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_SIGNALS)
     with suppress(OSError):  # Training comes first, but some sandboxes forbid saying so.
         os.nice(5)
-    _Worker(Connection(descriptor), parent).serve()
+    os.set_inheritable(descriptor, False)
+    _Worker(descriptor, parent).serve()
 
 
 class _Worker:
-    def __init__(self, connection: Connection, parent: int) -> None:
-        self._connection = connection
+    def __init__(self, descriptor: int, parent: int) -> None:
+        self._jobs = socket.socket(fileno=os.dup(descriptor))
+        self._connection = Connection(descriptor)
         self._parent = parent
         self._sending = threading.Lock()
         self._busy = False
 
     def serve(self) -> None:
         threading.Thread(target=self._follow_parent, daemon=True).start()
-        try:
-            while True:
-                job: Job = self._connection.recv()
+        with suppress(ConnectionError):
+            while descriptors := socket.recv_fds(self._jobs, 1, 2)[1]:
                 self._busy = True
-                reply = self._run(job, recv_handle(self._connection) if job.has_buffer else None)
-                sys.stdout.flush()
+                reply = self._run(*descriptors)
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                with suppress(OSError):  # That nobody reads the output must not fail a save.
+                    print(end="", flush=True)
                 with self._sending:
                     self._busy = False
                     self._connection.send(reply)
-        except (EOFError, ConnectionError):
-            os._exit(0)  # The trainer is gone, and a stuck writer thread must not keep us.
+        os._exit(0)  # The trainer is gone, and a stuck writer thread must not keep us.
 
-    def _run(self, job: Job, buffer: int | None) -> Reply:
+    def _run(self, job_file: int, buffer: int | None = None) -> Reply:
         try:
+            with mmap.mmap(job_file, 0) as pickled:
+                job: Job = pickle.loads(pickled)
             sys.path[:] = job.import_path
             os.chdir(job.directory)
+            for name in os.environ.keys() - job.environment.keys():
+                del os.environ[name]
+            os.environ.update(job.environment)
             function: Callable[..., Any] = pickle.loads(job.call)
             if buffer is None:
                 function()
                 return Reply()
             pages = mmap.mmap(buffer, 0, mmap.MAP_SHARED | POPULATE)
             return Reply(function(memoryview(pages)))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return Reply(describe(error), public_type(error), traceback.format_exc())
-        finally:
-            if buffer is not None:
-                os.close(buffer)
 
     def _follow_parent(self) -> None:
         # The trainer's forked children hold its end of the connection too, so EOF may never come.

@@ -20,6 +20,7 @@ class Progress:
         self._channel = operation.channel
         self._count = operation.shared_key("finished")
         self._decision = operation.shared_key("decision")
+        self._arrived = operation.shared_key("arrived")
         self._polls = 0
         self._seen = b""
         self._last_look = time.monotonic()
@@ -54,7 +55,10 @@ class Progress:
         if self._channel is None:
             return finished_here
         self._polls += 1
-        due = self._channel.add(self._count, 0) >= self._channel.size or self._is_hopeless()
+        if finished_here:
+            due = self._channel.add(self._count, 0) >= self._channel.size or self._is_hopeless()
+        else:
+            due = self.is_lost()  # Which spares most polls a trip to the store.
         proposal = b"%c%d" % (b"Y" if due else b"N", self._polls)
         while True:
             # The key holds the latest poll that was decided; all polls before it got a no.
@@ -76,11 +80,27 @@ class Progress:
                 if self._channel.add(self._count, 0) % _FAILED >= self._channel.size:
                     return
 
-    def await_verdict(self, grace: float) -> bool:
-        """Whether the current round can be finished without waiting on a rank that is elsewhere."""
-        if self._channel is None or self._channel.rank == 0:
+    def arrive(self) -> None:
+        """This rank is about to finalize."""
+        if self._channel and self._channel.rank == 0:
+            self._channel.add(self._arrived, 1)
+
+    def await_first_rank(self, grace: float) -> bool:
+        """Whether the current round can be finished without waiting on a rank that is elsewhere.
+
+        The grace begins once all have done their work, since a slow rank is not a stuck one.
+        """
+        channel, operation = self._channel, self._operation
+        if channel is None or channel.rank == 0:
             return True
-        return any(self._operation.has_verdict() for _ in self._channel.polls(grace))
+
+        def is_there() -> bool:
+            return channel.has(self._arrived) or operation.has_verdict()
+
+        for _ in channel.polls(operation.timeout):
+            if is_there() or channel.add(self._count, 0) >= channel.size or self.is_lost():
+                break
+        return any(is_there() for _ in channel.polls(grace))
 
     def _is_hopeless(self) -> bool:
         """Whether to stop polling for a rank that is dead or overdue, so that it gets reported."""
