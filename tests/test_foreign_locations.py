@@ -1,6 +1,7 @@
 """Locations that are files, or that lie a level above the checkpoint."""
 
 import shutil
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -11,6 +12,7 @@ import dist_ckpt
 from dist_ckpt import CheckpointExistsError, CheckpointNotFoundError
 from tests.helpers import count_reads, whole
 from tests.megatron_ranks import exact
+from tests.s3 import BUCKET, prefix_of
 from tests.test_foreign_files import named, save_indexed
 from tests.test_foreign_fixtures import VARIANTS, checkpoint, expected_tensors
 
@@ -176,3 +178,22 @@ def test_urls_resolve_as_paths_do(kind, path):
     finally:
         remote.rm(url, recursive=True)
     assert exact(loaded) == exact(dist_ckpt.load_plain_tensors(path))
+
+
+def test_files_and_folders_in_a_bucket_resolve_as_paths_do(s3, tmp_path):
+    options = {"storage_options": s3.options}
+    for kind in ("file", "safetensors", GPT, VARIANTS[2]):
+        path, url = tmp_path / kind, s3.url()
+        lay_out(kind, path)
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            key = prefix_of(url).rstrip("/") + str(file).removeprefix(str(path))
+            s3.client.put_object(Bucket=BUCKET, Key=key, Body=file.read_bytes())
+        if kind != VARIANTS[2]:
+            stored = s3.keys(url)
+            with pytest.raises(CheckpointExistsError):
+                dist_ckpt.save({"step": 1}, url, **options)
+            assert s3.keys(url) == stored
+        loaded = dist_ckpt.load_plain_tensors(url, **options)
+        assert exact(loaded) == exact(dist_ckpt.load_plain_tensors(path))
+    with pytest.raises(CheckpointNotFoundError, match=r"below it: checkpoint$"):
+        dist_ckpt.load({}, url.removesuffix("/checkpoint"), **options)

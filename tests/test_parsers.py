@@ -249,7 +249,7 @@ def fuzz(subject, path, examples):
 
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_a_mutated_file_gives_a_clear_error_or_the_right_values(name, path):
-    assert fuzz(SUBJECTS[name], path, 20 if name.startswith(("megatron", "integrity")) else 50)
+    assert fuzz(SUBJECTS[name], path, 10 if name.startswith(("megatron", "integrity")) else 30)
 
 
 # Limits

@@ -20,7 +20,7 @@ from .streams import Layer, open_stream, read_some, skip
 from .views import View
 
 _IDLE_CURSORS = 8
-_WIDE_GAP_BYTES = 32 << 10  # Worth a read of its own for each side of it.
+_WIDE_GAP_BYTES = 128 << 10  # Worth a read of its own for each side of it.
 
 
 class Blob(NamedTuple):
