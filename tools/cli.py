@@ -218,3 +218,50 @@ def reshard(
             storage_options=storage_options(storage),
         )
     display.show_resharding(done, as_json)
+
+
+@app.command()
+def ls(
+    folder: options.Run, as_json: options.AsJson = False, storage: options.Storage = None
+) -> None:
+    """List the steps in a run folder."""
+    from . import runs
+
+    if is_first_rank():
+        with reporting():
+            runs.list_steps(folder, storage_options(storage), as_json)
+
+
+@app.command()
+def prune(
+    folder: options.Run,
+    keep_last: Annotated[int | None, Option(metavar="N", min=1, help="The newest N.")] = None,
+    keep_every: Annotated[
+        int | None, Option(metavar="N", min=1, help="Steps that are a multiple of N.")
+    ] = None,
+    keep_best: Annotated[int | None, Option(metavar="N", min=1, help="The best N.")] = None,
+    best_metric: Annotated[
+        str | None, Option(metavar="NAME", help="The metric for --keep-best.")
+    ] = None,
+    highest: Annotated[
+        bool, Option("--highest/--lowest", help="Which value of that metric is best.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show what would go.")] = False,
+    as_json: options.AsJson = False,
+    storage: options.Storage = None,
+) -> None:
+    """Delete the steps that no rule keeps. The newest always stays."""
+    from . import runs
+
+    if is_first_rank():
+        with reporting():
+            if (keep_best is None) != (best_metric is None):
+                raise dist_ckpt.CheckpointingException("--keep-best and --best-metric go together")
+            retention = dist_ckpt.Retention(
+                keep_last=keep_last,
+                keep_every=keep_every,
+                keep_best=keep_best,
+                best_metric=best_metric,
+                best_mode="max" if highest else "min",
+            )
+            runs.prune_steps(folder, retention, storage_options(storage), dry_run, as_json)

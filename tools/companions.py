@@ -38,7 +38,7 @@ class Companions:
         self._piece_bytes = source.piece_bytes
         self._dtype = dtype if dtype in _MODEL_DTYPES else None
         own = {file.name.partition("/")[0] for file in source.checkpoint.files()}
-        is_file = source.is_file
+        is_file = source.checkpoint.is_file
         # A file in a folder of unrelated ones has no companions.
         listed = store.list() if not is_file or any(map(_MODEL_FILE.fullmatch, own)) else []
         beside = [

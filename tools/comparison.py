@@ -96,7 +96,7 @@ def diff(
         else:
             tallies[key] = _Tally(left[key].dtype, right[key].dtype, rtol, atol)
 
-    pieces = []
+    pieces: list[Piece] = []
     for key in tallies:
         itemsize = max(left[key].dtype.itemsize, right[key].dtype.itemsize)
         if isinstance(left[key], _Stored) or isinstance(right[key], _Stored):

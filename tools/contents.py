@@ -90,8 +90,8 @@ class Contents:
             if values.dtype != dtype:
                 result = scratch[: values.numel() * dtype.itemsize].view(dtype).view(values.shape)
                 self.cast(key, values, result)
-            yield memory_of(result)
             meter.advance(result.nbytes)
+            yield memory_of(result)
 
     def split(self, piece: Piece) -> Iterator[Piece]:
         return self.source.split(piece, self.dtypes[piece.key].itemsize)

@@ -15,7 +15,7 @@ from dist_ckpt import (
 )
 
 from .companions import is_save_folder
-from .locations import Location, StorageOptions, canonical, folder_and_name, is_remote
+from .locations import Location, StorageOptions, canonical, is_remote, open_file
 from .source import Source
 from .wording import some_of
 
@@ -42,8 +42,10 @@ class Destination:
         if self.address.startswith(("s3://", "s3a://")):
             uploads = max(1, min(_MOST_UPLOADS, memory // _MEMORY_PER_UPLOAD))
             self.storage_options = {"max_concurrency": uploads, **(storage_options or {})}
-        folder, self.file = folder_and_name(self.address) if is_file else (self.address, "")
-        self.store = open_store(folder, self.storage_options)
+        if is_file:
+            self.store, self.file = open_file(location, self.storage_options)
+        else:
+            self.store, self.file = open_store(location, self.storage_options), ""
         self.path = self.store.path(self.file)
 
     def check(self, formats: Collection[str], leftovers: Collection[str] = ()) -> None:

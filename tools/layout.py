@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from dist_ckpt import CheckpointLayoutError, open_store
+from dist_ckpt import CheckpointLayoutError
 
-from .locations import Location, StorageOptions, folder_and_name
+from .locations import Location, StorageOptions, open_file
 from .selection import capture
 from .wording import nearest, some_of
 
@@ -63,8 +63,7 @@ class Layout:
 
 
 def read_layout(location: Location, storage_options: StorageOptions) -> Layout:
-    folder, name = folder_and_name(open_store(location, storage_options).address())
-    store = open_store(folder, storage_options)
+    store, name = open_file(location, storage_options)
     path, size = store.path(name), store.size(name)
     if size is None:
         raise CheckpointLayoutError(f"There is no layout file at {path}")

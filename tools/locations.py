@@ -6,7 +6,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from dist_ckpt import CheckpointingException, CheckpointNotFoundError, Store, open_store
+from dist_ckpt import (
+    CheckpointingException,
+    CheckpointNotFoundError,
+    CheckpointStorageError,
+    RunFolder,
+    Store,
+    check_is_distributed_checkpoint,
+    open_store,
+)
 
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -20,10 +28,24 @@ def resolve(location: Location, storage_options: StorageOptions) -> tuple[str, l
     The result is an address, which may hold credentials and must not be shown.
     """
     store = open_store(location, storage_options)
-    if store.size(_TRACKER) is None:
+    if store.size(_TRACKER) is not None:
+        name, reason = _tracked_folder(store), f"which {_TRACKER} names"
+    elif (step := _newest_step(store, storage_options)) is not None:
+        name, reason = f"step-{step}", "the newest checkpoint of the run"
+    else:
         return store.address(), []
-    name = _tracked_folder(store)
-    return _below(store.address(), name), [f"Using {store.path(name)}, which {_TRACKER} names"]
+    return _below(store.address(), name), [f"Using {store.path(name)}, {reason}"]
+
+
+def _newest_step(store: Store, storage_options: StorageOptions) -> int | None:
+    address = store.address()
+    try:
+        step = RunFolder(address, storage_options=storage_options).latest_step()
+    except CheckpointStorageError:
+        return None  # Opening needs no listing, and reports any other trouble with the storage.
+    if step is None or check_is_distributed_checkpoint(address, storage_options=storage_options):
+        return None
+    return step
 
 
 def _tracked_folder(store: Store) -> str:
@@ -57,9 +79,13 @@ def canonical(path: str) -> str:
     return path.rstrip("/") if is_remote(path) else os.path.realpath(path)
 
 
-def folder_and_name(path: str) -> tuple[str, str]:
-    folder, _, name = path.rstrip("/").rpartition("/")
-    return folder or "/", name
+def open_file(location: Location, storage_options: StorageOptions) -> tuple[Store, str]:
+    """The folder that holds a file, and the file's name in it."""
+    store = open_store(location, storage_options)
+    folder = store.parent()
+    if folder is None:
+        raise CheckpointingException(f"{store.path()} is not the name of a file")
+    return folder, store.path().rpartition("/")[2]
 
 
 def refuse_nesting(source: Location, destination: str, storage_options: StorageOptions) -> None:

@@ -15,13 +15,38 @@ import torch
 from dist_ckpt import CheckpointCorruptError, Placeholder
 
 MAX_DEPTH = 100
-MAX_CONTAINERS = 1_000_000
+MAX_CONTAINERS = 10_000_000
 
 _SCALARS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, bytearray}
     | {torch.Size, torch.dtype, torch.device}
 )
 _CYCLE = "<refers to a value that contains it>"
+
+
+def check_nesting(root: Any, origin: str) -> None:
+    """A short pickle can repeat containers so that walking through them would never end."""
+    counts: dict[int, int] = {}
+
+    def count(value: Any, depth: int) -> int:
+        if id(value) not in counts:
+            counts[id(value)] = 1
+            if depth > MAX_DEPTH:
+                raise _absurd(origin)
+            children = value.values() if isinstance(value, dict) else value
+            inner = (child for child in children if isinstance(child, dict | list | tuple))
+            counts[id(value)] += sum(count(child, depth + 1) for child in inner)
+        return counts[id(value)]
+
+    if count(root, 1) > MAX_CONTAINERS:
+        raise _absurd(origin)
+
+
+def _absurd(origin: str) -> CheckpointCorruptError:
+    return CheckpointCorruptError(
+        f"The values in {origin} nest more than {MAX_DEPTH} deep, or hold more than "
+        f"{MAX_CONTAINERS:,} containers"
+    )
 
 
 class Simplifier:
@@ -43,10 +68,7 @@ class Simplifier:
             return _CYCLE
         self._visits += 1
         if len(self._open) >= MAX_DEPTH or self._visits > MAX_CONTAINERS:
-            raise CheckpointCorruptError(
-                f"The values in {self._origin} nest more than {MAX_DEPTH} deep, or hold more than "
-                f"{MAX_CONTAINERS:,} containers"
-            )
+            raise _absurd(self._origin)
         self._open.add(id(value))
         try:
             return self._convert(value, name, note)

@@ -19,7 +19,7 @@ from .destination import Destination
 from .layout import Layout, parse_layout, read_layout
 from .locations import Location, StorageOptions, refuse_nesting, resolve
 from .selection import Filter
-from .sharded_output import FORMATS, write_sharded
+from .sharded_output import FORMATS, check_destination, write_sharded
 from .source import DEFAULT_MEMORY, Progress, Size, Source, memory_limit, piece_size
 from .team import Team
 from .wording import counted, some_of
@@ -124,6 +124,8 @@ def reshard(
         notes.append(f"Cut unevenly, as torch.chunk does: {some_of(uneven, 3)}")
 
     path, left_out = None, []
+    if place is not None and dry_run:
+        team.on_first(lambda: check_destination(contents, place))
     if place is not None and not dry_run:
         boxes = {cuts: list(map(_box, product(*axes))) for cuts, axes in filled.items()}
         by_key = {key: boxes[cuts] for key, cuts in plan.items()}
@@ -147,6 +149,8 @@ def _plan(layout: Layout, source: Source, *, lenient: bool) -> dict[str, _Cuts]:
                     f"shape is {list(shape)}; give that key a pattern of its own, further up"
                 )
         plan[key] = _Cuts(shape, tuple(names))
+    if lenient and any(source.shapes.values()) and not any(any(c.names) for c in plan.values()):
+        raise CheckpointLayoutError(f"No tensor has an axis {layout.rules[0].axes['shards']}")
     return plan
 
 

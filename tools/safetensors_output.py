@@ -74,7 +74,8 @@ def write_safetensors(
         for name, keys in own:
             # Larger elements go first, so that every tensor is aligned without padding.
             ordered = sorted(keys, key=lambda key: -contents.dtypes[key].itemsize)
-            pieces = chain([_header(contents, ordered, metadata)], contents.stream(ordered, meter))
+            header = memoryview(_header(contents, ordered, metadata))
+            pieces = chain([header], contents.stream(ordered, meter))
             staging.write(name, pieces, sum(map(contents.nbytes, keys)), large=True)
 
     def publish() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import io
 import os
 import signal
@@ -114,7 +115,9 @@ def _run_on_ranks(app: Callable[[], object]) -> int:
     import torch
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", timeout=_PATIENCE)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=_PATIENCE)
+        atexit.register(dist.destroy_process_group)
     if is_first_rank():
         code = _run(app)
         sys.stdout.flush()
@@ -127,5 +130,4 @@ def _run_on_ranks(app: Callable[[], object]) -> int:
         dist.all_reduce(worst, dist.ReduceOp.MAX)
     except RuntimeError:
         return code or Exit.STORAGE  # A rank has died, which torchrun reports.
-    dist.destroy_process_group()
     return int(worst)

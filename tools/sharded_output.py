@@ -10,8 +10,9 @@ from functools import lru_cache, partial
 import torch
 
 from dist_ckpt import Box, SaveShardedStrategy, ShardedObject, StreamedTensor, save
-from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
-from dist_ckpt.strategies.zarr import ZarrSaveShardedStrategy
+
+# In a checkout, mypy knows that package only as `strategies`.
+from dist_ckpt.strategies import torch_dist, zarr  # type: ignore[import-not-found]
 
 from .companions import Companions
 from .contents import Contents
@@ -41,12 +42,7 @@ def write_sharded(
     """Store each tensor in the given boxes. Returns what was left out."""
     source, staging = contents.source, Staging(destination.store)
     companions = team.each(lambda: Companions(source, contents.cast_to))
-
-    def check() -> None:
-        destination.check(FORMATS, staging.leftovers())
-        destination.spare(source, [".metadata", "common.pt", "metadata.json"])
-
-    team.on_first(check)
+    team.on_first(lambda: check_destination(contents, destination))
     state = team.each(lambda: _state(contents, boxes, team, progress))
     with staging.running(team):
         team.on_first(lambda: companions.draft(staging))
@@ -65,10 +61,18 @@ def write_sharded(
     return contents.nesting_lost() + companions.left_out(travel=True)
 
 
+def check_destination(contents: Contents, destination: Destination) -> None:
+    destination.check(FORMATS, Staging(destination.store).leftovers())
+    destination.spare(contents.source, [".metadata", "common.pt", "metadata.json"])
+
+
 def _strategy(backend: str, piece_bytes: int) -> SaveShardedStrategy:
-    if backend == "zarr":
-        return ZarrSaveShardedStrategy(chunk_bytes=min(_LARGEST_ZARR_CHUNK, piece_bytes // 3))
-    return TorchDistSaveShardedStrategy(thread_count=2, per_thread_copy_ahead=piece_bytes)
+    strategy: SaveShardedStrategy = (
+        zarr.ZarrSaveShardedStrategy(chunk_bytes=min(_LARGEST_ZARR_CHUNK, piece_bytes // 3))
+        if backend == "zarr"
+        else torch_dist.TorchDistSaveShardedStrategy(per_thread_copy_ahead=piece_bytes)
+    )
+    return strategy
 
 
 def _state(

@@ -23,6 +23,7 @@ from dist_ckpt import (
 )
 
 from .locations import StorageOptions, is_remote
+from .plain import check_nesting
 from .wording import format_size, parse_size, some_of
 
 Size = int | str
@@ -101,13 +102,14 @@ class Meter:
 
 class Source:
     def __init__(self, address: str, piece_bytes: int, storage_options: StorageOptions) -> None:
-        self.path = open_store(address, storage_options).path()
         self.piece_bytes = piece_bytes
         self.checkpoint = open_checkpoint(
             address, memory_budget=piece_bytes, storage_options=storage_options
         )
-        # The store of a file is the folder that holds it.
-        self.is_file = len(self.checkpoint.store.path()) < len(self.path)
+        is_file = self.checkpoint.is_file
+        self.path = (
+            open_store(address, storage_options) if is_file else self.checkpoint.store
+        ).path()
         self.shapes = {key: info.shape for key, info in self.checkpoint.tensors.items()}
         self.dtypes: dict[str, torch.dtype] = {}
         for key, info in self.checkpoint.tensors.items():
@@ -194,19 +196,20 @@ class Source:
             pool.shutdown(wait=False)  # An interrupt must not wait for storage that stalls.
 
     def read_common(self) -> dict[Any, Any]:
-        return _tolerating_placeholders(self.checkpoint.read_common)
+        return self._read_values(self.checkpoint.read_common)
 
     def read_objects(self, unique_keys: Iterable[str]) -> dict[str, Any]:
         leaves = {key: ShardedObject.empty_from_unique_key(key) for key in unique_keys}
-        return _tolerating_placeholders(lambda: self.checkpoint.read(leaves)) if leaves else {}
+        return self._read_values(lambda: self.checkpoint.read(leaves)) if leaves else {}
+
+    def _read_values(self, read: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
+        with warnings.catch_warnings():
+            # Every operation here handles placeholders, so the advice on them does not apply.
+            warnings.filterwarnings("ignore", ".*Placeholder", CheckpointWarning)
+            values = read()
+        check_nesting(values, self.path)
+        return values
 
 
 def _padded(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
-
-
-def _tolerating_placeholders(read: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
-    """Every operation here handles placeholders, so the advice on avoiding them does not apply."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Placeholder", CheckpointWarning)
-        return read()

@@ -157,7 +157,8 @@ def _rebuild(
     number: int, dtype: torch.dtype, shape: tuple[int, ...]
 ) -> tuple[Any, tuple[Any, ...]]:
     strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    args = (_Storage(number, dtype, prod(shape)), 0, shape, strides, False, OrderedDict[str, Any]())
+    hooks: OrderedDict[str, Any] = OrderedDict()
+    args = (_Storage(number, dtype, prod(shape)), 0, shape, strides, False, hooks)
     if dtype in _STORAGE_CLASSES:
         return torch._utils._rebuild_tensor_v2, args
     return torch._utils._rebuild_tensor_v3, (*args, dtype)

@@ -44,6 +44,7 @@ class OpenCheckpoint:
         backend: The name of its format.
         version: The version of that format.
         is_foreign: Whether another library wrote it.
+        is_file: Whether the location is a file. `store` is then the folder that holds it.
         tensors: The dtype and global shape of each tensor, by key.
         object_keys: The `unique_key` of each ShardedObject.
         key_paths: Where tensors were in the saved state's nesting, if the format records that.
@@ -57,6 +58,7 @@ class OpenCheckpoint:
         self.store: Store = checkpoint.store
         self.backend, self.version = checkpoint.located.format
         self.is_foreign = checkpoint.located.record is None
+        self.is_file = checkpoint.located.is_file_itself
         self.tensors: Mapping[str, TensorInfo] = self._reader.tensors
         self.object_keys: Collection[str] = self._reader.object_keys
         self.key_paths: Mapping[str, tuple[Any, ...]] = self._reader.key_paths
