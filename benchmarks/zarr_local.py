@@ -10,8 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from harness import Results, State, large_shapes, small_shapes
-from synchronous import remove
+from harness import Results, State, large_shapes, remove, small_shapes
 from torch.distributed.device_mesh import init_device_mesh
 
 import dist_ckpt

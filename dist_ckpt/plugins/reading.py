@@ -85,7 +85,7 @@ class ForeignReader(CheckpointReader):
         return False
 
     def data_files(self) -> Collection[str]:
-        """Top-level files that are of no use once a save has replaced this checkpoint."""
+        """Top-level files and folders of no use once a save has replaced this checkpoint."""
         return ()
 
 

@@ -7,7 +7,7 @@ import importlib
 import json
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dist_ckpt.errors import CheckpointingException
+from dist_ckpt.storage.store import Bytes
 
 from .grid import Grid
 
@@ -22,6 +23,8 @@ GROUP = "arrays"
 DOCUMENT = "zarr.json"
 CRC32C_BYTES = 4
 
+# Written while the checksums' passes have it in the CPU's cache.
+_PIECE_BYTES = 1 << 20
 _STANDARD_TYPES = {
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
@@ -63,13 +66,19 @@ class Array(NamedTuple):
         attributes = {"key": self.key, "torch_dtype": self.dtype}
         return json.dumps(fields | {"attributes": attributes}).encode()
 
-    def encode(self, values: np.ndarray) -> memoryview:
-        """The file of a chunk, given its values with their padding."""
+    def encode(self, values: np.ndarray) -> Iterator[Bytes]:
+        """The file of a chunk in pieces that stay valid, given its values with their padding."""
         numcodecs = library("numcodecs")
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         if self.zstd_level is not None:
-            data = numcodecs.Zstd(self.zstd_level).encode(data)
-        return memoryview(numcodecs.CRC32C().encode(data))
+            data = np.frombuffer(numcodecs.Zstd(self.zstd_level).encode(data), np.uint8)
+        # The codec's own `encode` would copy the whole chunk to append these four bytes.
+        crc = 0
+        for start in range(0, len(data), _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            crc = numcodecs.CRC32C.checksum(piece, crc)
+            yield piece.data
+        yield crc.to_bytes(CRC32C_BYTES, "little")
 
     def decompress(self, file: memoryview) -> memoryview:
         values = np.zeros(self.chunk_bytes, np.uint8)

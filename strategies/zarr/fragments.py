@@ -45,8 +45,8 @@ def stored_bytes(array: Array, region: Box) -> int:
 
 
 @contextmanager
-def fragment_file(store: Store, rank: int) -> Iterator[FileWriter]:
-    with store.create(f"{FOLDER}/{rank}") as file:
+def fragment_file(store: Store, rank: int, size_hint: int) -> Iterator[FileWriter]:
+    with store.create(f"{FOLDER}/{rank}", size_hint) as file:
         yield file
     store.write_bytes(f"{FOLDER}/{rank}{_READY}", b"")
 

@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from dist_ckpt.errors import CheckpointingException
 from dist_ckpt.storage.ranged import Extent
-from dist_ckpt.storage.store import Checksum, checked_name
+from dist_ckpt.storage.store import Bytes, Checksum, checked_name
 
 from .arrays import CRC32C_BYTES, Array
 from .grid import Grid
@@ -51,12 +51,25 @@ def _row_width(array: Array) -> int:
     return 1 - (-(array.chunk_bytes + CRC32C_BYTES) // _block_size(array))
 
 
-def chunk_row(array: Array, file: memoryview) -> bytes:
-    """The file's size, and its running CRC at the end of each block."""
-    row, crc, block = [len(file)], 0, _block_size(array)
-    for start in range(0, len(file), block):
-        row.append(crc := crc32(file[start : start + block], crc))
-    return np.array(row, _NUMBER).tobytes()
+class ChunkRow:
+    """A chunk file's size, and its running CRC at the end of each block."""
+
+    def __init__(self, array: Array) -> None:
+        self._block = _block_size(array)
+        self._size = 0
+        self._crcs: list[int] = []
+
+    def add(self, piece: Bytes) -> None:
+        data = memoryview(piece)
+        while data:
+            if not (used := self._size % self._block):
+                self._crcs.append(self._crcs[-1] if self._crcs else 0)
+            part, data = data[: self._block - used], data[self._block - used :]
+            self._crcs[-1] = crc32(part, self._crcs[-1])
+            self._size += len(part)
+
+    def encode(self) -> bytes:
+        return np.array([self._size, *self._crcs], _NUMBER).tobytes()
 
 
 def encode_index(order: Iterable[str], written: Sequence[Entries]) -> bytes:

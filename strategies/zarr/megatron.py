@@ -124,11 +124,11 @@ class MegatronZarrReader(ForeignReader):
 
 
 def _decode(array: OldArray, file: bytes) -> memoryview:
-    """Tensorstore undoes a compressor or an order, knows bfloat16, and checks every length."""
+    """Tensorstore undoes any compressor and order, knows bfloat16, and refuses short data."""
     tensorstore = library("tensorstore")
     fields = {name: array.fields[name] for name in ("chunks", "compressor", "dtype", "order")}
     fields |= {"zarr_format": 2, "shape": array.grid.chunk, "filters": None, "fill_value": None}
     memory = tensorstore.KvStore.open("memory://").result()
     memory[ZARRAY], memory[array.chunk_name(0)] = json.dumps(fields), file
-    values = tensorstore.open({"driver": "zarr"}, kvstore=memory).result().read("C").result()
+    values = tensorstore.open({"driver": "zarr"}, kvstore=memory).result().read().result()
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data

@@ -76,6 +76,8 @@ class Listing:
         if folder.count("/") > _DEEPEST:
             raise CheckpointCorruptError(f"{store.path(folder)} is nested absurdly deep")
         names = set(store.list(folder))
+        if MARKER in names:  # Another checkpoint.
+            return False
         chunks = set(filter(_CHUNK_NAME.fullmatch, names))
         objects = set(filter(_OBJECT_FILE.fullmatch, names))
         size = store.size(f"{folder}/{ZARRAY}") if ZARRAY in names else None
@@ -83,13 +85,22 @@ class Listing:
         if size is not None and not is_locks:
             array = self._arrays[folder] = _read_array(store, folder, size, chunks)
             # Only a name outside the grid can be the folder of a longer key, such as "a/7".
-            chunks = {name for name in chunks if _is_in_grid(name, array.grid)}
+            outside = {name for name in chunks if not _is_in_grid(name, array.grid)}
+            for name in sorted(outside):
+                if store.size(f"{folder}/{name}") is not None:
+                    raise CheckpointCorruptError(
+                        f"{store.path(f'{folder}/{name}')} lies outside the shape that {ZARRAY} "
+                        f"gives {folder!r}"
+                    )
+            chunks = chunks - outside
         else:
             chunks = {name for name in chunks if store.size(f"{folder}/{name}") is not None}
-            if chunks and not is_locks:
+            if not is_locks and any(not name.strip("0.") for name in chunks):
                 raise CheckpointCorruptError(
-                    f"{store.path(f'{folder}/{ZARRAY}')} is missing; it describes {folder!r}"
+                    f"{store.path(f'{folder}/{ZARRAY}')} is missing; it describes {folder!r}. "
+                    "To load the rest, move that folder away"
                 )
+            chunks = chunks if is_locks else set()
         self._objects.update(_name_objects(folder, objects))
         others = sorted(names - chunks - objects - {ZARRAY})
         return all([bool(names), *(self._visit(f"{folder}/{name}") for name in others)])

@@ -22,6 +22,8 @@ from .writer import Note, Writer
 BACKEND, MEGATRON_VERSION, VERSION = "zarr", 1, 2
 
 _LONGEST_PATIENCE = 10.0
+_MEMORY_BUDGET = 96 << 20
+_DISK_THREADS = 8  # Most of them are waiting for a file to become durable.
 
 
 class _Receipt(NamedTuple):
@@ -36,7 +38,8 @@ class ZarrSaveShardedStrategy(SaveShardedStrategy):
     Args:
         zstd_level: Compress the chunks at this level, from 1 to 22. By default they are raw.
         chunk_bytes: The most bytes in a chunk, before compression.
-        thread_count: Writer threads on each rank. Each holds up to three chunks.
+        thread_count: Writer threads on each rank, each with copies of up to three chunks. By
+            default as many as suit the store and fit in 96 MiB.
         spread_replicas: Whether copies of a shard share the writing.
     """
 
@@ -45,13 +48,13 @@ class ZarrSaveShardedStrategy(SaveShardedStrategy):
         *,
         zstd_level: int | None = None,
         chunk_bytes: int = 4 << 20,
-        thread_count: int = 6,
+        thread_count: int | None = None,
         spread_replicas: bool = True,
     ) -> None:
         super().__init__(BACKEND, VERSION)
-        self.zstd_level = None if zstd_level is None else _within("zstd_level", zstd_level, 22)
+        self.zstd_level = _optional("zstd_level", zstd_level, 22)
         self.chunk_bytes = _within("chunk_bytes", chunk_bytes, LARGEST_CHUNK_BYTES)
-        self.thread_count = _within("thread_count", thread_count, 1024)
+        self.thread_count = _optional("thread_count", thread_count, 1024)
         self.spread_replicas = spread_replicas
 
     def plan(
@@ -62,40 +65,52 @@ class ZarrSaveShardedStrategy(SaveShardedStrategy):
         return plan_arrays(tensors, shares, self.chunk_bytes, self.zstd_level)
 
     def write(self, job: WriteJob) -> _Receipt:
-        writer = Writer(job.store, self.thread_count)
+        writer = self._writer(job.store)
         late = writer.write_share(job, min(_LONGEST_PATIENCE, job.timeout / 4))
         return _Receipt(writer.entries, late, bool(job.note.straddling))
 
     def build_index(self, summary: SaveSummary) -> bytes:
         receipts: Sequence[_Receipt] = summary.receipts
-        writer = Writer(summary.store, self.thread_count)
+        writer = self._writer(summary.store)
         writer.write_joins([join for receipt in receipts for join in receipt.late_joins])
         if any(receipt.has_fragments for receipt in receipts):
             summary.store.delete(fragments.FOLDER)
         summary.store.write_bytes(f"{GROUP}/{DOCUMENT}", group_document())
         return encode_index(summary.tensors, [writer.entries, *(r.entries for r in receipts)])
 
+    def _writer(self, store: Store) -> Writer:
+        fitting = _MEMORY_BUDGET // ((3 if self.zstd_level else 2) * self.chunk_bytes)
+        useful = max(_DISK_THREADS, store.concurrency)
+        return Writer(store, self.thread_count or max(1, min(useful, fitting)))
+
 
 class ZarrLoadShardedStrategy(LoadShardedStrategy):
-    """Reads our zarr checkpoints and Megatron's, on `thread_count` threads."""
+    """Reads our zarr checkpoints and Megatron's, on `thread_count` threads.
 
-    def __init__(self, *, thread_count: int = 2) -> None:
+    By default there are as many as suit the store.
+    """
+
+    def __init__(self, *, thread_count: int | None = None) -> None:
         super().__init__(BACKEND, VERSION)
-        self.thread_count = _within("thread_count", thread_count, 1024)
+        self.thread_count = _optional("thread_count", thread_count, 1024)
 
     # The readers are imported late: they need torch, which a process that only writes does not.
 
     def open(self, store: Store, index: bytes) -> CheckpointReader:
         from .reader import ZarrReader
 
-        return ZarrReader(store, index, self.thread_count)
+        return ZarrReader(store, index, self.thread_count or store.concurrency)
 
     def open_foreign(self, store: Store) -> ForeignReader:
         from .megatron import MegatronZarrReader
 
         if read_marker(store) != Format(BACKEND, MEGATRON_VERSION):
             return super().open_foreign(store)
-        return MegatronZarrReader(store, self.thread_count)
+        return MegatronZarrReader(store, self.thread_count or store.concurrency)
+
+
+def _optional(name: str, value: int | None, most: int) -> int | None:
+    return None if value is None else _within(name, value, most)
 
 
 def _within(name: str, value: int, most: int) -> int:

@@ -13,12 +13,12 @@ import numpy as np
 from dist_ckpt.errors import CheckpointingException
 from dist_ckpt.geometry import Box
 from dist_ckpt.plugins.writing import Chunk, TensorChunk, WriteJob
-from dist_ckpt.storage.store import Checksum, Store
+from dist_ckpt.storage.store import Bytes, Checksum, Store
 from dist_ckpt.storage.watch import run_parallel
 
 from .arrays import Array
 from .fragments import Join, append_fragment, assemble, await_fragments, fragment_file
-from .index import Entries, ObjectPlace, chunk_row
+from .index import ChunkRow, Entries, ObjectPlace
 
 _Task = Callable[[], None]
 
@@ -57,7 +57,8 @@ class Writer:
         """Fragments go first, so that they are there by the time that their owners look."""
         note: Note = job.note
         sources = {(source.key, source.box): source for source in job.tensors}
-        with fragment_file(self._store, job.rank) if note.straddling else nullcontext() as file:
+        at_most = sum(sources[place].nbytes for place in note.straddling)
+        with fragment_file(self._store, job.rank, at_most) if at_most else nullcontext() as file:
             for key, box in note.straddling:
                 source, array = sources[key, box], note.arrays[key]
                 if source.is_staged:  # It can be read only once, so its whole chunks go now.
@@ -82,9 +83,12 @@ class Writer:
             padded = np.zeros(array.grid.chunk, values.dtype)
             padded[tuple(map(slice, values.shape))] = values
             values = padded
-        data = array.encode(values)
-        self.entries.chunks.append((array.key, number, chunk_row(array, data)))
-        self._store.write_bytes(array.chunk_file(number), data)
+        row = ChunkRow(array)
+        with self._store.create(array.chunk_file(number), array.chunk_bytes) as file:
+            for piece in array.encode(values):
+                row.add(piece)
+                file.write([piece], stable=True)
+        self.entries.chunks.append((array.key, number, row.encode()))
 
     def _write_document(self, array: Array, document: bytes) -> None:
         self._store.write_bytes(array.document_file, document)
@@ -92,11 +96,11 @@ class Writer:
 
     def _write_objects(self, name: str, objects: Sequence[Chunk]) -> None:
         offset = 0
-        with self._store.create(name) as file:
+        with self._store.create(name, sum(chunk.nbytes for chunk in objects)) as file:
 
-            def written(chunk: Chunk) -> Iterator[bytes | memoryview]:
+            def written(chunk: Chunk) -> Iterator[Bytes]:
                 for piece in chunk.pieces():
-                    file.write([piece])
+                    file.write([piece], stable=not chunk.is_staged)
                     yield piece
 
             for chunk in objects:
@@ -112,7 +116,7 @@ def _parts(source: TensorChunk, array: Array) -> Iterator[tuple[int, Box, np.nda
         data = stream.take(band.volume * array.itemsize)
         values = data.view(f"V{array.itemsize}").reshape(band.sizes)
         for number, region in array.grid.meeting(band):
-            yield number, region, values[(..., *region.slices_in(band))]
+            yield number, region, values[region.slices_in(band)] if band.sizes else values
     stream.finish()
 
 
