@@ -62,7 +62,7 @@ class ModuleAdapter:
         for original, value in state.items():
             name = names[original]
             key = self.key_for([mate for mate in ties.get(name, [name]) if mate in present])
-            if _is_plain(name, value) or (
+            if is_plain(name, value) or (
                 stored
                 and key not in stored.tensors
                 and stored.holds_plain_tensor((*self.path, name))
@@ -107,6 +107,6 @@ class ModuleAdapter:
         return name
 
 
-def _is_plain(name: str, value: object) -> bool:
+def is_plain(name: str, value: object) -> bool:
     """Extra state is common state even as a tensor, since its size may change."""
     return not isinstance(value, torch.Tensor) or name.endswith(_EXTRA_STATE)

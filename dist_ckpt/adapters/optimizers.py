@@ -74,7 +74,7 @@ class OptimizerAdapter:
         product = {}
         prefix = f"{self._key}.state."
         for key, info in stored.tensors.items():
-            if key.startswith(prefix) and (found := _split(key[len(prefix) :], numbers)):
+            if key.startswith(prefix) and (found := split_key(key[len(prefix) :], numbers)):
                 number, kind = found
                 tensors[number][kind] = self._destination(number, kind, info, stored)
                 product[key] = shards_of(key, tensors[number][kind])
@@ -142,7 +142,7 @@ class OptimizerAdapter:
         for key in [key for key in plain if str(key).startswith(("state.", "param_groups."))]:
             section, _, rest = key.partition(".")
             value = plain.pop(key)
-            if found := _split(rest, numbers):
+            if found := split_key(rest, numbers):
                 target = state if section == "state" else by_number
                 target.setdefault(found[0], {})[found[1]] = value
         if not (groups or by_number):
@@ -195,7 +195,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in _NAME_LISTS}
 
 
-def _split(key: str, numbers: Mapping[str, int]) -> tuple[int, str] | None:
+def split_key(key: str, numbers: Mapping[str, int]) -> tuple[int, str] | None:
     """The parameter that "<name>.<kind>" begins with, and the kind. Both may hold dots."""
     name = key
     while name := name.rpartition(".")[0]:
