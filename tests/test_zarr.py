@@ -376,3 +376,11 @@ def test_what_a_worker_imports_needs_neither_torch_nor_the_extra():
         "print(*{'torch', 'zarr', 'numcodecs', 'tensorstore'} & set(sys.modules), end='')"
     )
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b""
+
+
+def test_interleaved_destinations_read_a_chunk_once_each(path, monkeypatch):
+    tensor = values("w", (256, 256))
+    dist_ckpt.save({"w": whole("w", tensor)}, path, "zarr")
+    reads = count_reads(monkeypatch)
+    assert loads_as({"w": slabs("w", tensor, 1, [1, 100])}, path, memory_budget=8192)
+    assert sum(reads) < 3.2 * tensor.nbytes

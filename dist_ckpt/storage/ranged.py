@@ -21,6 +21,7 @@ Target = memoryview | Callable[[memoryview], None]
 _ALIGNMENT = 16  # The largest element size.
 _SMALLEST_REQUEST = 4096
 _MANY_BUFFERS = 32
+_LANES = 16  # Up to so many interleaved destinations each keep a run going.
 
 
 class Extent(NamedTuple):
@@ -93,7 +94,7 @@ class RangeReader:
     def add(self, extent: Extent, slabs: Sequence[Slab]) -> None:
         block = extent.block_size if self._verify and extent.crcs else 1
         run: _Run | None = None
-        runs = []
+        runs: list[_Run] = []
         for start, length, target in sorted(slabs, key=_start) if len(slabs) > 1 else slabs:
             if start < 0 or start + length > extent.length:
                 raise CheckpointCorruptError(
@@ -102,7 +103,9 @@ class RangeReader:
                 )
             first = start - start % block
             # Bytes that two destinations want are read twice, in separate runs.
-            if run is None or start < run.end or first > run.end + -run.end % block:
+            if run is not None and start < run.end:
+                run = next((old for old in reversed(runs[-_LANES:]) if old.end <= start), None)
+            if run is None or first > run.end + -run.end % block:
                 run = _Run(extent, first, first, [])
                 runs.append(run)
             if start > run.end:
