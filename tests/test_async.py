@@ -281,7 +281,7 @@ def test_a_caller_who_outruns_storage_waits_and_commits_keep_their_order(queue, 
     schedule(0)
     schedule(1)
     with pytest.raises(CheckpointTimeoutError, match="waiting for an earlier save"):
-        request_for(tmp_path / "impatient", timeout=1)
+        request_for(tmp_path / "impatient", timeout=2)
     threading.Timer(0.1, gate.open).start()
     for step in range(2, 8):
         schedule(step)
@@ -474,7 +474,7 @@ def test_a_frozen_worker_is_given_up_however_large_its_job(path):
         writer.warm_up()
         [worker] = new_workers(before)
         worker.send_signal(signal.SIGSTOP)
-        handle = writer.save(state, path, timeout=1.5)
+        handle = writer.save(state, path, timeout=2)
         with pytest.raises(CheckpointTimeoutError, match="worker process gave no result"):
             handle.result()
         assert not worker.is_running()

@@ -72,7 +72,9 @@ class AsyncCallsQueue:
             save = Save(operation)
             contents = save.plan(
                 sharded_state_dict or {},
-                lambda: SaveOptions(location=".", strategy=resolve_save_strategy(strategy)),
+                lambda: SaveOptions(
+                    location=".", strategy=resolve_save_strategy(strategy), asynchronous=True
+                ),
             )
 
             def start() -> None:
