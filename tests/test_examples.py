@@ -41,6 +41,8 @@ def test_demo_learns_and_resumes_under_another_layout(tmp_path):
     resumed = {int(step): float(loss) for step, _, loss in rows if loss}
     assert original[40] < original[20] / 2 < original[1] / 4
     assert resumed == pytest.approx({step: original[step] for step in range(21, 41)}, abs=1e-5)
+    assert float(re.search(r"stalled training for (\S+) ms", output)[1]) > 0
+    assert output.index("stalled training") < output.index("written in the background")
     assert "OK: all 20 resumed losses match" in output
 
 

@@ -1,15 +1,19 @@
 """Saves and restores the model and Adam. This is all that the demo needs of dist_ckpt."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from model import LAYERS, Stage
 from parallel import Layout
 from torch import Tensor
 from torch.optim import Adam
 
 from dist_ckpt import (
+    CheckpointStats,
+    FileSystemAsyncWriter,
     ShardedTensor,
     ShardedTensorFactory,
     dist_checkpointing,
@@ -69,8 +73,32 @@ def sharded_state(model: Stage, optimizer: Adam) -> dict[str, Any]:
     return {"model": weights, "optimizer": adam, "step": step}
 
 
-def save(model: Stage, optimizer: Adam, directory: Path) -> None:
-    dist_checkpointing.save(sharded_state(model, optimizer), directory, check_replicas=True)
+def open_writer() -> FileSystemAsyncWriter:
+    """Its worker process writes while training goes on. `poll` commits what has been written."""
+
+    def report(stats: CheckpointStats) -> None:
+        if stats.rank == 0:
+            writing, committing = stats.writing_seconds * 1000, stats.committing_seconds * 1000
+            print(f"  written in the background in {writing:.1f} ms", end=", ")
+            print(f"then committed in {committing:.1f} ms", flush=True)
+
+    return FileSystemAsyncWriter(on_stats=report)
+
+
+def warm_up(writer: FileSystemAsyncWriter, model: Stage, optimizer: Adam) -> None:
+    """Start the worker, plan, and allocate the buffer, so that the save need not."""
+    writer.warm_up(sharded_state(model, optimizer))
+
+
+def save(writer: FileSystemAsyncWriter, model: Stage, optimizer: Adam, directory: Path) -> None:
+    """Returns once the values are copied, after which training may change them."""
+    state = sharded_state(model, optimizer)
+    dist.barrier()  # Only for the measurement: waiting for a slower stage is not the save's cost.
+    start = time.perf_counter()
+    writer.save(state, directory)
+    if dist.get_rank() == 0:
+        stall = (time.perf_counter() - start) * 1000
+        print(f"  the save stalled training for {stall:.1f} ms", flush=True)
 
 
 def restore(model: Stage, optimizer: Adam, directory: Path) -> int:

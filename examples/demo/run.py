@@ -1,4 +1,4 @@
-"""Train a small GPT, save it midway, resume under another layout, and compare the losses.
+"""Train a small GPT, save it in the background, resume under another layout, and compare losses.
 
 checkpoint.py holds every use of dist_ckpt.
 """

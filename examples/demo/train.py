@@ -74,10 +74,14 @@ def main() -> None:
     done = checkpoint.restore(model, optimizer, args.checkpoint) if args.resume else 0
 
     losses = {}
-    for step in range(done + 1, args.steps + 1):
-        losses[step] = train_step(model, optimizer, step)
-        if step == args.save_at:
-            checkpoint.save(model, optimizer, args.checkpoint)
+    with checkpoint.open_writer() as writer:  # Leaving the block commits what is still pending.
+        for step in range(done + 1, args.steps + 1):
+            losses[step] = train_step(model, optimizer, step)
+            if step == 1 and args.save_at:  # Adam has no state before its first step.
+                checkpoint.warm_up(writer, model, optimizer)
+            if step == args.save_at:
+                checkpoint.save(writer, model, optimizer, args.checkpoint)
+            writer.poll()
 
     if layout.is_last_stage and layout.tp_rank == 0:
         args.losses.write_text(json.dumps(losses))
