@@ -24,6 +24,7 @@ import torch.distributed as dist
 import dist_ckpt
 from dist_ckpt import AsyncCallsQueue, AsyncRequest, FileSystemAsyncWriter, ShardedTensor
 from dist_ckpt.asynchronous import call
+from dist_ckpt.ranks import progress
 from dist_ckpt.testing.samples import model_state
 from tests.async_support import DEADLINE, Gate, Scripted, append, buffers, fail, until, workers
 
@@ -212,8 +213,17 @@ def one_rank_raises(persistent, culprit):
 
 
 def slow_first_rank():
-    call.EXIT_GRACE_SECONDS = 2
+    call.EXIT_GRACE_SECONDS = progress.SILENCE_SECONDS = 2
     start_save(False, {0: lambda: time.sleep(2.5)})
+
+
+def frozen_rank():
+    """To the other rank, this is like a host that has vanished."""
+    progress.SILENCE_SECONDS = 0.5
+    start_save(False, {1: GATE.wait})
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    raise ZeroDivisionError("the original")
 
 
 def group_is_destroyed():

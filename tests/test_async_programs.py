@@ -59,9 +59,12 @@ class Program:
 
     def wait(self):
         """Each rank's exit status, once the workers have gone too."""
-        statuses = [self._number(f"status{rank}") for rank in self.ranks]
+        statuses = [self.status(rank) for rank in self.ranks]
         until(lambda: not any(map(is_running, self.workers)))
         return statuses
+
+    def status(self, rank):
+        return self._number(f"status{rank}")
 
     def output(self, rank=0):
         return (self.folder / f"output{rank}").read_text()
@@ -238,6 +241,13 @@ def test_a_slow_rank_is_not_taken_for_a_stuck_one_at_the_end(start, path):
     program = start("slow_first_rank", size=2)
     assert program.wait() == [0, 0]
     assert (stored_step(path), program.reports()) == (1, [{"finalized": True}] * 2)
+
+
+def test_a_silent_rank_does_not_keep_another_from_ending(start, path):
+    program = start("frozen_rank", size=2)
+    assert program.status(0) == 1
+    assert "fell silent" in program.output(0)
+    assert not check_is_distributed_checkpoint(path)
 
 
 def test_async_save_lets_go_of_its_worker_with_the_process_group(start):

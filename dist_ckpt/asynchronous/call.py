@@ -113,12 +113,8 @@ class Call(ABC):
         self.finalized = True
         try:
             self._progress.arrive()
-            if exiting and not self._progress.await_first_rank(EXIT_GRACE_SECONDS):
-                self.operation.skip_round()
-                raise CheckpointingException(
-                    "Rank 0 has not finalized it. This rank's part is done, so it still counts "
-                    "if rank 0 gets there"
-                )
+            if exiting:
+                self._await_others()
             self._conclude()
             self._run_finalizers(finalizers, exiting)
         except BaseException as error:
@@ -142,6 +138,22 @@ class Call(ABC):
         else:
             self._progress.give_up()
         self._end(self.error)
+
+    def _check_in(self) -> bool:
+        """Whether the work is cancelled. Whoever waits for it asks several times a second."""
+        self._progress.pulse()
+        return self._cancelled.is_set()
+
+    def _await_others(self) -> None:
+        """As this rank ends: it waits for ranks that are slow, but not for those that are stuck."""
+        if not self._progress.await_work():
+            raise CheckpointingException("Another rank fell silent before it had done its part")
+        if not self._progress.await_first_rank(EXIT_GRACE_SECONDS):
+            self.operation.skip_round()
+            raise CheckpointingException(
+                "Rank 0 has not finalized it. This rank's part is done, so it still counts "
+                "if rank 0 gets there"
+            )
 
     def _report(self) -> Any:
         if self._failure is not None:
@@ -190,10 +202,10 @@ class FunctionCall(Call):
         if self._function is None or self._cancelled.is_set():
             return
         if worker and self._job:
-            worker.run(self._job, None, self.operation.timeout, self._cancelled)
+            worker.run(self._job, None, self.operation.timeout, self._check_in)
             return
         try:
-            run_interruptibly(self._function, self._cancelled.is_set, self.operation.timeout)
+            run_interruptibly(self._function, self._check_in, self.operation.timeout)
         except SystemExit as error:
             raise CheckpointingException(describe(error)) from error
 
@@ -244,9 +256,9 @@ class SaveCall(Call):
                 return None
             if worker:
                 job = pack_job(shipment.write)
-                delivered = worker.run(job, buffer.descriptor, shipment.timeout, self._cancelled)
+                delivered = worker.run(job, buffer.descriptor, shipment.timeout, self._check_in)
             else:
-                delivered = shipment.write(buffer.memory, self._cancelled.is_set)
+                delivered = shipment.write(buffer.memory, self._check_in)
         finally:
             self.snapshot.release()
         self.save.stopwatch.seconds["writing"] = delivered.seconds

@@ -74,7 +74,9 @@ class WorkerProcess:
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    def run(self, job: Job, buffer: int | None, timeout: float, cancelled: threading.Event) -> Any:
+    def run(
+        self, job: Job, buffer: int | None, timeout: float, cancelled: Callable[[], bool] = bool
+    ) -> Any:
         """The job's result. A job with a buffer has its own deadline, if the worker stays alive."""
         process, connection = self._ensure_started()
         try:
@@ -150,12 +152,12 @@ def _await_reply(
     process: subprocess.Popen[bytes],
     connection: Connection,
     timeout: float,
-    cancelled: threading.Event,
+    cancelled: Callable[[], bool],
     *,
     extend: bool,
 ) -> Reply:
     deadline = time.monotonic() + timeout
-    while not cancelled.is_set():
+    while not cancelled():
         if connection.poll(_POLL_SECONDS):
             reply: Reply | None = connection.recv()
             if reply is not None:

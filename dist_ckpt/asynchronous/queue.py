@@ -81,7 +81,7 @@ class AsyncCallsQueue:
                 if self._worker:
                     # Unpickling these imports all that a save will need.
                     job = pack_job(partial(repr, (Shipment, save.options.strategy)))
-                    self._worker.run(job, None, operation.timeout, threading.Event())
+                    self._worker.run(job, None, operation.timeout)
                 if sharded_state_dict:
                     Snapshot(save, contents, "").release()
 

@@ -10,6 +10,8 @@ from .operation import Operation
 
 _FAILED = 1 << 32  # Added to the count of finished ranks, so one read tells both.
 _ROLL_CALL_SECONDS = 0.5
+# A program that is ending cannot sit out the whole timeout for a host that has vanished.
+SILENCE_SECONDS = 10.0
 # Ranks that share a training loop are never this many polls apart.
 _OUT_OF_STEP = 32
 
@@ -21,10 +23,18 @@ class Progress:
         self._count = operation.shared_key("finished")
         self._decision = operation.shared_key("decision")
         self._arrived = operation.shared_key("arrived")
+        self._pulses = operation.shared_key("pulses")
         self._polls = 0
         self._seen = b""
-        self._last_look = time.monotonic()
+        self._last_look = self._last_pulse = time.monotonic()
         self._finished_at = self._last_roll_call = float("inf")
+
+    def pulse(self) -> None:
+        """Show that this rank is still at work. Cheap enough to be called often."""
+        if self._channel and time.monotonic() - self._last_pulse > SILENCE_SECONDS / 10:
+            self._last_pulse = time.monotonic()
+            with suppress(CheckpointingException):  # `finish` reports a store that is gone.
+                self._channel.add(self._pulses, 1)
 
     def finish(self, *, failed: bool) -> None:
         self._finished_at = self._last_roll_call = time.monotonic()
@@ -85,22 +95,30 @@ class Progress:
         if self._channel and self._channel.rank == 0:
             self._channel.add(self._arrived, 1)
 
-    def await_first_rank(self, grace: float) -> bool:
-        """Whether the current round can be finished without waiting on a rank that is elsewhere.
+    def await_work(self) -> bool:
+        """Wait for as long as another rank shows that it is at work. False if one fell silent."""
+        if (channel := self._channel) is None:
+            return True
+        pulses, heard_at = 0, 0.0
+        for waited in channel.polls(self._operation.timeout):
+            all_done = channel.add(self._count, 0) >= channel.size
+            if all_done or self._operation.has_verdict() or self.is_lost():
+                return True
+            if (latest := channel.add(self._pulses, 0)) != pulses:
+                pulses, heard_at = latest, waited
+            if waited - heard_at > SILENCE_SECONDS:
+                break
+        return False
 
-        The grace begins once all have done their work, since a slow rank is not a stuck one.
-        """
-        channel, operation = self._channel, self._operation
+    def await_first_rank(self, grace: float) -> bool:
+        """Whether the current round can be finished without waiting on a rank that is elsewhere."""
+        channel = self._channel
         if channel is None or channel.rank == 0:
             return True
-
-        def is_there() -> bool:
-            return channel.has(self._arrived) or operation.has_verdict()
-
-        for _ in channel.polls(operation.timeout):
-            if is_there() or channel.add(self._count, 0) >= channel.size or self.is_lost():
-                break
-        return any(is_there() for _ in channel.polls(grace))
+        return any(
+            channel.has(self._arrived) or self._operation.has_verdict()
+            for _ in channel.polls(grace)
+        )
 
     def _is_hopeless(self) -> bool:
         """Whether to stop polling for a rank that is dead or overdue, so that it gets reported."""
