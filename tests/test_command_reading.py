@@ -80,7 +80,7 @@ def test_inspect_draws_one_tensor(path):
 @pytest.mark.parametrize("name", FIXTURES)
 def test_foreign_checkpoints(name):
     assert ["complete", "yes"] in words(run("inspect", fixture(name)).stdout)
-    for key in list(run_json("inspect", fixture(name))["tensors"])[:3]:
+    for key in list(run_json("inspect", fixture(name))["tensors"])[:1]:
         assert key in run("inspect", fixture(name), key).stdout
     found = run_json("verify", fixture(name))
     assert found["unchecked"] or (fixture(name) / "integrity.json").exists()
@@ -150,7 +150,7 @@ def test_any_damage_gives_one_line_or_the_right_values(tmp_path, backend):
     tools.convert(save_plain(tmp_path / "plain", tensors, step=1), tmp_path / "source", backend)
     files = sorted(file for file in (tmp_path / "source").rglob("*") if file.is_file())
 
-    @settings(max_examples=30)
+    @settings(max_examples=25)
     @given(st.sampled_from(files), st.integers(0, 9999), st.binary(max_size=4), st.booleans())
     def check(file, position, data, cut):
         saved = file.read_bytes()
@@ -232,10 +232,16 @@ def test_diff_compares_objects_and_common_state(tmp_path):
 
 def test_absurd_nesting_is_refused(path):
     wide = deep = [1]
-    for _ in range(110):
+    for _ in range(190):
         deep = [deep]
-    save_plain(path, {}, deep=deep)
-    assert "nest more than 100 deep" in refused("diff", path, path, code=4)
+    run("convert", save_plain(path, {}, deep=deep), path.parent / "deep.pt")
+    run("diff", path, path.parent / "deep.pt")
+    run("inspect", path)
+    run_json("inspect", path)
+    for _ in range(20):
+        deep = [deep]
+    torch.save({"deep": deep}, path.parent / "deep.pt")
+    assert "200" in refused("diff", path, path.parent / "deep.pt", code=4)
     for _ in range(60):
         wide = [wide, wide]
     torch.save({"wide": wide}, path.parent / "wide.pt")

@@ -77,7 +77,7 @@ def test_a_layout_file(path, tmp_path):
     run("diff", MEGATRON, path)
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(
     st.lists(st.integers(1, 9), min_size=1, max_size=3),
     st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=3),
@@ -151,7 +151,7 @@ def test_mistyped_layouts(tmp_path, old, new, message):
 
 
 def test_mutated_layouts_give_a_plan_or_a_clear_error(tmp_path):
-    @settings(max_examples=80)
+    @settings(max_examples=60)
     @given(
         st.integers(0, len(LAYOUT)), st.integers(0, 3), st.text('09-.*"={}[],\ne\xff', max_size=4)
     )

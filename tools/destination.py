@@ -47,6 +47,8 @@ class Destination:
         else:
             self.store, self.file = open_store(location, self.storage_options), ""
         self.path = self.store.path(self.file)
+        if is_file and os.fspath(location).endswith("/"):
+            raise CheckpointingException(f"{self.path}/ names a folder; give the name of a file")
 
     def check(self, formats: Collection[str], leftovers: Collection[str] = ()) -> None:
         """Raise unless it is free, or holds one of `formats` and may be overwritten."""

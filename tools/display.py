@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 import rich.progress
 import torch
+import typer
 from rich.console import Console
 
-from .session import say
+from .session import Exit, say
 from .source import Progress, name_of
 from .wording import counted, format_size, printable
 
@@ -49,8 +51,11 @@ def progress_bar(label: str) -> Iterator[Progress]:
 
 def show(lines: Iterable[str]) -> None:
     """Lines are never wrapped or cut, so that keys can be copied and searched."""
-    for line in lines:
-        print(printable(line))
+    try:
+        print("".join(f"{printable(line)}\n" for line in lines), end="", flush=True)
+    except BrokenPipeError:  # As after `| head`. Python would report it again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(Exit.BROKEN_PIPE) from None
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -71,7 +76,7 @@ def problem_lines(problems: Sequence[str]) -> list[str]:
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(_json_value(value), indent=2, allow_nan=False))
+    show(json.dumps(_json_value(value), indent=2, allow_nan=False).splitlines())
 
 
 def _json_value(value: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 
 from dist_ckpt import CheckpointCorruptError, Placeholder
 
-MAX_DEPTH = 100
+MAX_DEPTH = 200
 MAX_CONTAINERS = 10_000_000
 
 _SCALARS = frozenset(

@@ -18,7 +18,7 @@ import typer
 
 import dist_ckpt
 
-from .wording import printable
+from .wording import message_of, printable
 
 # A rank may wait for as long as another one writes. One that dies is noticed at once.
 _PATIENCE = timedelta(days=7)
@@ -32,6 +32,7 @@ class Exit(IntEnum):
     DAMAGED = 4
     STORAGE = 5
     BUG = 70
+    BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
 class _Signalled(BaseException):
@@ -62,7 +63,7 @@ def reporting() -> Iterator[None]:
         try:
             yield
         except dist_ckpt.CheckpointingException as error:
-            say(str(error), "error")
+            say(message_of(error), "error")
             raise typer.Exit(_exit_code(error)) from error
 
 

@@ -58,7 +58,10 @@ def write_sharded(
             preprocess_common_before_consistancy_check=lambda _: {},  # All ranks read the same.
         )
         team.on_first(lambda: companions.publish(staging))
-    return contents.nesting_lost() + companions.left_out(travel=True)
+    left_out = contents.nesting_lost() + companions.left_out(travel=True)
+    if source.checkpoint.backend == "torch_dist" and contents.nesting_lost() and contents.common:
+        left_out.append("DCP's items for plain values; dcp.load cannot read them from common.pt")
+    return left_out
 
 
 def check_destination(contents: Contents, destination: Destination) -> None:
@@ -70,7 +73,9 @@ def _strategy(backend: str, piece_bytes: int) -> SaveShardedStrategy:
     strategy: SaveShardedStrategy = (
         zarr.ZarrSaveShardedStrategy(chunk_bytes=min(_LARGEST_ZARR_CHUNK, piece_bytes // 3))
         if backend == "zarr"
-        else torch_dist.TorchDistSaveShardedStrategy(per_thread_copy_ahead=piece_bytes)
+        else torch_dist.TorchDistSaveShardedStrategy(
+            thread_count=2, per_thread_copy_ahead=piece_bytes
+        )
     )
     return strategy
 
@@ -137,5 +142,5 @@ class _Feeder:
 
     def _read_batch(self, number: int) -> dict[str, torch.Tensor]:
         batch = self._batches[number]
-        values = self._source.read(batch, self._source.new_buffer())
+        values = self._source.read(batch)
         return {piece.key: tensor for piece, tensor in zip(batch, values, strict=True)}

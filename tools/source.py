@@ -169,8 +169,13 @@ class Source:
     def new_buffer(self) -> torch.Tensor:
         return torch.empty(self.piece_bytes, dtype=torch.uint8, device="cpu")
 
-    def read(self, batch: Sequence[Piece], buffer: torch.Tensor) -> list[torch.Tensor]:
-        """The values of each piece, in the memory of `buffer`."""
+    def read(
+        self, batch: Sequence[Piece], buffer: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
+        """The values of each piece, in the memory of `buffer` or of a new one."""
+        if buffer is None:
+            nbytes = sum(_padded(self.nbytes(piece)) for piece in batch)
+            buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         leaves, start = [], 0
         for piece in batch:
             (key, (offsets, sizes)), nbytes = piece, self.nbytes(piece)

@@ -15,7 +15,7 @@ from dist_ckpt import CheckpointCorruptError, open_store
 from .locations import Location, StorageOptions, resolve
 from .source import DEFAULT_MEMORY, Meter, Piece, Progress, Size, Source, is_numeric, piece_size
 from .team import Team
-from .wording import counted, some_of
+from .wording import counted, message_of, some_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -61,7 +61,13 @@ def verify(
     except CheckpointCorruptError as error:
         unread = ["All data, since the checkpoint does not open"]
         return Verification(
-            open_store(resolved, storage_options).path(), 0, 0, 0, [str(error)], unread, notes
+            open_store(resolved, storage_options).path(),
+            0,
+            0,
+            0,
+            [message_of(error)],
+            unread,
+            notes,
         )
     shares = team.on_all(lambda: _check_share(source, team, finite, progress))
     problems = list(dict.fromkeys(problem for share in shares for problem in share.problems))
@@ -87,8 +93,7 @@ class _Findings:
         try:
             check()
         except CheckpointCorruptError as error:
-            # The advice that follows a checksum mismatch is for callers of `load`.
-            self.problems.append(str(error).partition(". Use another checkpoint")[0])
+            self.problems.append(message_of(error))
 
     def attempt_all(self, check: Callable[[Sequence[Item]], object], items: Sequence[Item]) -> None:
         """A read stops at its first fault, so the items of one that fails are tried in halves."""

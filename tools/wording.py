@@ -44,6 +44,15 @@ def nearest(name: str, names: Collection[str]) -> str:
     return f"; there are {some_of(names, 3)}" if names else ""
 
 
+def message_of(error: Exception) -> str:
+    """Without the advice that only callers of `load` can follow."""
+    return (
+        str(error)
+        .replace(". Use another checkpoint, or verify=False to read them anyway", "")
+        .replace("; verify=False loads without it", "")
+    )
+
+
 def printable(text: str) -> str:
     """Keys come from files, and must not send commands to a terminal."""
     return (
