@@ -77,11 +77,13 @@ def is_running(process):
         return False
 
 
-def workers(trainer=None):
+def workers(trainer=None, besides=()):
     found = []
     for child in psutil.Process(trainer).children():
         with suppress(psutil.NoSuchProcess):
-            if any("asynchronous.worker" in word for word in child.cmdline()):
+            if child not in besides and any(
+                "asynchronous.worker" in word for word in child.cmdline()
+            ):
                 found.append(child)
     return found
 

@@ -109,7 +109,7 @@ def test_the_worker_makes_no_cuda_context(path, tmp_path):
         request = dist_ckpt.save(state_of(tensors()), path, async_sharded_save=True)
         queue.schedule_async_request(request)
         queue.maybe_finalize_async_calls(blocking=True)
-        [worker] = [worker for worker in workers() if worker not in before]
+        [worker] = workers(besides=before)
         mapped = Path(f"/proc/{worker.pid}/maps").read_text()
         assert "libcuda" not in mapped and "/dev/nvidia" not in mapped
         # Nor can a user's function that imports torch make one.

@@ -119,6 +119,10 @@ class Call(ABC):
             self._run_finalizers(finalizers, exiting)
         except BaseException as error:
             self.error = error
+            if not isinstance(error, Exception):  # Ctrl-C or an exit, which says nothing of it.
+                message = f"Interrupted while finalizing {self.title}, which may not count"
+                self.error = CheckpointingException(message)
+                log.error("%s", message)
             self._end(error)
             raise
         self._end(None)
