@@ -1,85 +1,21 @@
-"""What a background save costs the trainer, beside PyTorch DCP and beside one bare copy."""
+"""What a background save costs the trainer, beside one bare copy."""
 
 from __future__ import annotations
 
-import logging
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from contenders import Contender, IsDone
 from harness import Results, State, remove, slowest
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-
-import dist_ckpt
-
-IsDone = Callable[[], bool]
 
 STEP_ITERATIONS = 200_000  # About 10 ms.
 BASELINE_STEPS = 20
-
-logging.disable(logging.INFO)  # On import, so that DCP's checkpoint process is quiet too.
-
-
-class Ours:
-    def __init__(self, state: State, *, persistent: bool) -> None:
-        self._state = state
-        self._writer = dist_ckpt.FileSystemAsyncWriter(persistent=persistent)
-
-    def start(self, folder: Path) -> IsDone:
-        return self._writer.save(self._state.ours, folder).done
-
-    def load(self, folder: Path) -> None:
-        dist_ckpt.load(self._state.ours, folder)
-
-    def close(self) -> None:
-        self._writer.close()
-
-
-class Dcp:
-    """Tuned, it has a checkpoint process, reused shared memory and cached plans."""
-
-    def __init__(self, state: State, *, tuned: bool) -> None:
-        self._state = state
-        # Its background thread makes collectives, which must not mix with the trainer's.
-        self._options: dict[str, Any] = {"process_group": dist.new_group(backend="gloo")}
-        if tuned:
-            staging = StagingOptions(
-                use_pinned_memory=False,
-                use_shared_memory=True,
-                use_async_staging=False,
-                use_non_blocking_copy=False,
-            )
-            self._options |= {
-                "async_checkpointer_type": AsyncCheckpointerType.PROCESS,
-                "async_stager": DefaultStager(staging),
-                "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
-            }
-
-    def start(self, folder: Path) -> IsDone:
-        future = dcp.async_save(self._state.dcp, checkpoint_id=folder, **self._options)
-        return partial(_has_succeeded, future)
-
-    def load(self, folder: Path) -> None:
-        dcp.load(self._state.dcp, checkpoint_id=folder)
-
-    def close(self) -> None:
-        if stager := self._options.get("async_stager"):
-            stager.close()
-
-
-def _has_succeeded(future: Future[Any]) -> bool:
-    if not future.done():
-        return False
-    future.result()
-    return True
 
 
 def copy_all(targets: list[torch.Tensor], state: State) -> None:
@@ -132,25 +68,21 @@ def measure_save(results: Results, name: str, start: Callable[[], IsDone]) -> No
     results.add("time to commit (ms)", name, (stall + elapsed) * 1000)
 
 
-def measure(state: State, root: Path, rounds: int) -> Results:
+def measure(contenders: dict[str, Contender], state: State, root: Path, rounds: int) -> Results:
     results = Results()
     warm = [tensor.clone() for tensor in state.tensors.values()]
-    contenders: dict[str, Ours | Dcp] = {
-        "dist_ckpt process": Ours(state, persistent=True),
-        "dist_ckpt thread": Ours(state, persistent=False),
-        "DCP tuned": Dcp(state, tuned=True),
-        "DCP": Dcp(state, tuned=False),
-    }
+    contenders = {name: own for name, own in contenders.items() if name != "floor"}
     folder = root / "asynchronous"
-    for _ in range(rounds + 1):
+    for number in range(rounds + 1):
         undisturbed_step()  # So that the copy starts as the saves do, after some training.
         dist.barrier()
         results.add("stall (ms)", "floor", seconds_of(partial(copy_all, warm, state))[0] * 1000)
         for name, contender in contenders.items():
-            measure_save(results, name, partial(contender.start, folder))
-            state.clear()
-            contender.load(folder)
-            state.check()
+            measure_save(results, name, partial(contender.start, state, folder))
+            if number == rounds:  # The peers' loads would take most of the run.
+                state.clear()
+                contender.load(state, folder)
+                state.check()
             remove(folder)
     for contender in contenders.values():
         contender.close()

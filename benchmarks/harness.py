@@ -20,23 +20,24 @@ from dist_ckpt import ShardedTensor
 Shapes = dict[str, tuple[int, int]]
 
 
-def large_shapes() -> Shapes:
+def large_shapes(times: int = 1) -> Shapes:
     """About 1 GB of fp32 in 98 tensors, shaped like a transformer's."""
     shapes = {"embedding": (50304, 768), "head": (50304, 768)}
     layer = {"qkv": (2304, 768), "proj": (768, 768), "up": (3072, 768), "down": (768, 3072)}
-    return shapes | {f"layers.{n}.{name}": layer[name] for n in range(24) for name in layer}
+    shapes |= {f"layers.{n}.{name}": layer[name] for n in range(24) for name in layer}
+    return {key: (rows * times, columns) for key, (rows, columns) in shapes.items()}
 
 
-def small_shapes() -> Shapes:
+def small_shapes(times: int = 1) -> Shapes:
     """3,000 fp32 tensors of 32 KB."""
-    return {f"experts.{n}.weight": (64, 128) for n in range(3000)}
+    return {f"experts.{n}.weight": (64, 128) for n in range(3000 * times)}
 
 
 class State:
     """This rank's part of every tensor, cut along `axis`, in the forms that both libraries take."""
 
     def __init__(self, shapes: Shapes, mesh: DeviceMesh, axis: int) -> None:
-        self._shapes, self._axis = shapes, axis
+        self._shapes, self.axis = shapes, axis
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self.tensors = {key: self._expected(n, key) for n, key in enumerate(shapes)}
         self.ours = {
@@ -59,7 +60,7 @@ class State:
 
     def _expected(self, number: int, key: str) -> torch.Tensor:
         indices = [torch.arange(length, dtype=torch.float32) for length in self._shapes[key]]
-        indices[self._axis] = indices[self._axis].chunk(self._size)[self._rank]
+        indices[self.axis] = indices[self.axis].chunk(self._size)[self._rank]
         return indices[0][:, None] * 1.37 + indices[1] / 1024 + number
 
 
@@ -82,6 +83,11 @@ def resident_mb(field: str = "VmRSS", process: int | str = "self") -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
+def read_mb() -> float:
+    """What this process has asked the system to read, from the cache or not."""
+    return int(Path("/proc/self/io").read_text().split()[1]) / 1e6
+
+
 class Results:
     """Figures by row and contender. Each is that of the worst rank."""
 
@@ -94,12 +100,20 @@ class Results:
     def time(self, row: str, contender: str, work: Callable[[], object]) -> None:
         """Record how long `work` takes, and how far it raises the resident memory."""
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = resident_mb()
+        before, read_before = resident_mb(), read_mb()
         dist.barrier()
         start = time.perf_counter()
         work()
         self.add(f"{row} (ms)", contender, (time.perf_counter() - start) * 1000)
         self.add(f"{row}, added memory (MB)", contender, resident_mb("VmHWM") - before)
+        if "load" in row:
+            self.add(f"{row}, read (MB)", contender, read_mb() - read_before)
+
+    def medians(self) -> dict[str, dict[str, float]]:
+        return {
+            row: {name: statistics.median(values[1:] or values) for name, values in own.items()}
+            for row, own in self._rows.items()
+        }
 
     def print(self, title: str) -> None:
         """Times are the median and range without the warm-up round; memory is the most of any."""

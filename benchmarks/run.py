@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import socket
 import tempfile
@@ -12,6 +13,7 @@ import asynchronous
 import synchronous
 import torch
 import torch.distributed as dist
+from contenders import CONTENDERS
 from harness import State, large_shapes, small_shapes
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -25,15 +27,22 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     dist.init_process_group("gloo", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
-    for name in arguments.states:
-        shapes = STATES[name]()
+    figures: dict[str, dict[str, dict[str, float]]] = {}
+    for size in arguments.states:
+        shapes = STATES[size](arguments.times)
         title = f"{len(shapes)} tensors, {sum(a * b * 4 for a, b in shapes.values()) / 1e6:.0f} MB"
         rows = State(shapes, mesh, axis=0)
-        if "sync" in arguments.parts:
-            columns = State(shapes, mesh, axis=1)
-            synchronous.measure(rows, columns, root, arguments.rounds).print(title)
-        if "async" in arguments.parts:
-            asynchronous.measure(rows, root, arguments.rounds).print(f"{title}, in the background")
+        for part in arguments.parts:
+            contenders = {name: CONTENDERS[name]() for name in arguments.contenders}
+            if part == "sync":
+                columns = State(shapes, mesh, axis=1)
+                results = synchronous.measure(contenders, rows, columns, root, arguments.rounds)
+            else:
+                results = asynchronous.measure(contenders, rows, root, arguments.rounds)
+            results.print(f"{title}, {part}")
+            figures.setdefault(title, {}).update(results.medians())
+    if arguments.json and rank == 0:
+        Path(arguments.json).write_text(json.dumps(figures, indent=1))
     dist.destroy_process_group()
 
 
@@ -43,6 +52,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="rounds after one of warm-up")
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--times", type=int, default=1, help="multiplies the bytes or the tensors")
+    parser.add_argument("--json", help="where to write the medians, for chart.py")
     arguments = parser.parse_args()
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

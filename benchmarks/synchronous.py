@@ -1,4 +1,4 @@
-"""Save and load, beside PyTorch DCP and beside bare file I/O."""
+"""Save, load and resharded load."""
 
 from __future__ import annotations
 
@@ -7,48 +7,35 @@ from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from contenders import Contender
 from harness import Results, State, remove
 
-import dist_ckpt
+
+def drop_from_cache(folder: Path) -> None:
+    dist.barrier()
+    for file in filter(Path.is_file, folder.rglob("*")):
+        descriptor = os.open(file, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
 
 
-def bare_write(state: State, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    with open(folder / str(dist.get_rank()), "wb", buffering=0) as file:
-        for tensor in state.tensors.values():
-            file.write(tensor.numpy())
-        os.fsync(file.fileno())
-
-
-def bare_read(state: State, folder: Path) -> None:
-    with open(folder / str(dist.get_rank()), "rb", buffering=0) as file:
-        for tensor in state.tensors.values():
-            file.readinto(tensor.numpy())
-
-
-SAVES = {
-    "floor": bare_write,
-    "dist_ckpt": lambda state, folder: dist_ckpt.save(state.ours, folder),
-    "DCP": lambda state, folder: dcp.save(state.dcp, checkpoint_id=folder),
-}
-LOADS = {
-    "floor": bare_read,
-    "dist_ckpt": lambda state, folder: dist_ckpt.load(state.ours, folder),
-    "DCP": lambda state, folder: dcp.load(state.dcp, checkpoint_id=folder),
-}
-
-
-def measure(rows: State, columns: State, root: Path, rounds: int) -> Results:
-    results = Results()
+def measure(
+    contenders: dict[str, Contender], rows: State, columns: State, root: Path, rounds: int
+) -> Results:
+    results, folder = Results(), root / "synchronous"
     for _ in range(rounds + 1):
-        for name in SAVES:
-            folder = root / name
-            results.time("save", name, partial(SAVES[name], rows, folder))
-            for row, state in [("load", rows), ("resharded load", columns)]:
-                if name != "floor" or state is rows:
-                    state.clear()
-                    results.time(row, name, partial(LOADS[name], state, folder))
-                    state.check()
+        for name, contender in contenders.items():
+            if name == "dist_ckpt thread":
+                continue
+            results.time("save", name, partial(contender.save, rows, folder))
+            loads = {"load": rows, "resharded load": columns, "cold load": rows}
+            if name == "floor":
+                del loads["resharded load"]
+            for row, state in {} if name == "DCP tuned" else loads.items():  # It loads as DCP does.
+                if row == "cold load":
+                    drop_from_cache(folder)
+                state.clear()
+                results.time(row, name, partial(contender.load, state, folder))
+                state.check()
             remove(folder)
     return results

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from ..errors import CheckpointLayoutError, abridge, name_ranks
 from ..geometry import Box, CoverFault, Shape, find_cover_fault, find_overlap
@@ -19,8 +20,8 @@ class GlobalEntry:
 
     spec: ShardSpec
     rank: int
-    mains: dict[Box, list[Holder]] = field(default_factory=dict)
-    replicas: dict[Box, list[Holder]] = field(default_factory=dict)
+    mains: dict[Box, list[Holder]] = field(default_factory=partial(defaultdict, list))
+    replicas: dict[Box, list[Holder]] = field(default_factory=partial(defaultdict, list))
     presumed: dict[Box, list[Holder]] = field(default_factory=dict)  # These are replicas too.
 
 
@@ -48,8 +49,7 @@ def merge_layouts(layouts: Sequence[Layout], *, exact: bool = True) -> dict[str,
                     continue
                 entry.presumed.setdefault(box, []).append((rank, position))
                 is_main = False
-            holders = entry.mains if is_main else entry.replicas
-            holders.setdefault(box, []).append((rank, position))
+            (entry.mains if is_main else entry.replicas)[box].append((rank, position))
 
     find_fault = cache(_find_fault)  # Most tensors of a model are cut in one of a few ways.
     for key, entry in entries.items():

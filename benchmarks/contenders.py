@@ -1,0 +1,220 @@
+"""Each library's way to save and load a `State`. Every save ends durable."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from harness import State
+from torch.distributed._shard import sharded_tensor as torch_sharded
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+import dist_ckpt
+
+IsDone = Callable[[], bool]
+
+# On import, so that the peers' helper processes are quiet too.
+logging.disable(logging.WARNING)
+warnings.simplefilter("ignore")
+warnings.simplefilter("error", dist_ckpt.CheckpointWarning)
+
+
+def make_durable(folder: Path) -> None:
+    """What a peer leaves undone. It costs little for the files that it has synced itself."""
+    for path in [*folder.rglob("*"), folder][dist.get_rank() :: dist.get_world_size()]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def has_succeeded(future: Future[Any]) -> bool:
+    if not future.done():
+        return False
+    future.result()
+    return True
+
+
+class Contender:
+    def save(self, state: State, folder: Path) -> None:
+        raise NotImplementedError
+
+    def start(self, state: State, folder: Path) -> IsDone:
+        """Begin a save in the background."""
+        raise NotImplementedError
+
+    def load(self, state: State, folder: Path) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Free what `start` keeps."""
+
+
+class Floor(Contender):
+    """One file a rank, without a format or checksums."""
+
+    def save(self, state: State, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        with open(folder / str(dist.get_rank()), "wb", buffering=0) as file:
+            for tensor in state.tensors.values():
+                file.write(tensor.numpy())
+            os.fsync(file.fileno())
+
+    def load(self, state: State, folder: Path) -> None:
+        with open(folder / str(dist.get_rank()), "rb", buffering=0) as file:
+            for tensor in state.tensors.values():
+                file.readinto(tensor.numpy())
+
+
+class Ours(Contender):
+    def __init__(self, *, persistent: bool = True) -> None:
+        self._writer = dist_ckpt.FileSystemAsyncWriter(persistent=persistent)
+
+    def save(self, state: State, folder: Path) -> None:
+        dist_ckpt.save(state.ours, folder)
+
+    def start(self, state: State, folder: Path) -> IsDone:
+        return self._writer.save(state.ours, folder).done
+
+    def load(self, state: State, folder: Path) -> None:
+        dist_ckpt.load(state.ours, folder)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Dcp(Contender):
+    """Tuned, it has cached plans, two writer threads, and in the background a checkpoint process
+    and reused shared memory."""
+
+    def __init__(self, *, tuned: bool) -> None:
+        self._threads = 2 if tuned else 1
+        self._options: dict[str, Any] = {}
+        # Its background thread makes collectives, which must not mix with the trainer's.
+        self._background: dict[str, Any] = {"process_group": dist.new_group(backend="gloo")}
+        if tuned:
+            self._options["planner"] = dcp.DefaultSavePlanner(enable_plan_caching=True)
+            staging = StagingOptions(
+                use_pinned_memory=False,
+                use_shared_memory=True,
+                use_async_staging=False,
+                use_non_blocking_copy=False,
+            )
+            self._background["async_checkpointer_type"] = AsyncCheckpointerType.PROCESS
+            self._background["async_stager"] = DefaultStager(staging)
+
+    def save(self, state: State, folder: Path) -> None:
+        writer = dcp.FileSystemWriter(folder, thread_count=self._threads)
+        dcp.save(state.dcp, storage_writer=writer, **self._options)
+        make_durable(folder)
+
+    def start(self, state: State, folder: Path) -> IsDone:
+        writer = dcp.FileSystemWriter(folder, thread_count=self._threads)
+        options = self._options | self._background
+        return partial(has_succeeded, dcp.async_save(state.dcp, storage_writer=writer, **options))
+
+    def load(self, state: State, folder: Path) -> None:
+        dcp.load(state.dcp, checkpoint_id=folder)
+
+    def close(self) -> None:
+        if stager := self._background.get("async_stager"):
+            stager.close()
+
+
+class Megatron(Contender):
+    """With its cached metadata, and in the background its forked writer."""
+
+    def __init__(self) -> None:
+        # It makes these two calls even if all data is on the CPU.
+        torch.cuda.synchronize = lambda *args, **kwargs: None
+        torch.cuda.current_device = lambda: "cpu"
+        from megatron.core import dist_checkpointing
+        from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+        from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+
+        self._api, self._queue = dist_checkpointing, AsyncCallsQueue()
+        self._strategy = TorchDistSaveShardedStrategy("torch_dist", 1, cached_metadata=True)
+        self._leaves = cache(self._describe)
+
+    def _describe(self, state: State) -> dict[str, Any]:
+        cut = (state.axis, dist.get_rank(), dist.get_world_size())
+        leaf = self._api.ShardedTensor.from_rank_offsets
+        return {key: leaf(key, tensor, cut) for key, tensor in state.tensors.items()}
+
+    def save(self, state: State, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._api.save(dict(self._leaves(state)), folder, self._strategy)
+        make_durable(folder)
+
+    def start(self, state: State, folder: Path) -> IsDone:
+        folder.mkdir(exist_ok=True)
+        leaves = dict(self._leaves(state))
+        request = self._api.save(leaves, folder, self._strategy, async_sharded_save=True)
+        request.add_finalize_fn(partial(make_durable, folder))
+        self._queue.schedule_async_request(request)
+        return lambda: bool(self._queue.maybe_finalize_async_calls())
+
+    def load(self, state: State, folder: Path) -> None:
+        self._api.load(dict(self._leaves(state)), folder)
+
+
+class TorchSnapshot(Contender):
+    def __init__(self) -> None:
+        import torchsnapshot
+
+        self._api, self._thread = torchsnapshot, ThreadPoolExecutor(1)
+        self._app_state = cache(self._describe)
+
+    def _describe(self, state: State) -> dict[str, Any]:
+        tensors = {key: _torch_sharded(tensor, state.axis) for key, tensor in state.tensors.items()}
+        return {"state": self._api.StateDict(tensors)}
+
+    def save(self, state: State, folder: Path) -> None:
+        self._api.Snapshot.take(str(folder), self._app_state(state))
+        make_durable(folder)
+
+    def start(self, state: State, folder: Path) -> IsDone:
+        pending = self._api.Snapshot.async_take(str(folder), self._app_state(state))
+        finished = self._thread.submit(lambda: (pending.wait(), make_durable(folder)))
+        return partial(has_succeeded, finished)
+
+    def load(self, state: State, folder: Path) -> None:
+        self._api.Snapshot(str(folder)).restore(self._app_state(state))
+
+
+def _torch_sharded(tensor: torch.Tensor, axis: int) -> Any:
+    def along(value: int, others: list[int]) -> list[int]:
+        return [value if at == axis else other for at, other in enumerate(others)]
+
+    shape, size = list(tensor.shape), dist.get_world_size()
+    parts = [
+        torch_sharded.ShardMetadata(along(rank * shape[axis], [0, 0]), shape, f"rank:{rank}/cpu")
+        for rank in range(size)
+    ]
+    whole = torch_sharded.ShardedTensorMetadata(
+        parts,
+        torch.Size(along(size * shape[axis], shape)),
+        torch_sharded.TensorProperties.create_from_tensor(tensor),
+    )
+    own = [torch_sharded.Shard(tensor, parts[dist.get_rank()])]
+    return torch_sharded.ShardedTensor._init_from_local_shards_and_global_metadata(own, whole)
+
+
+CONTENDERS: dict[str, Callable[[], Contender]] = {
+    "floor": Floor,
+    "dist_ckpt": Ours,
+    "dist_ckpt thread": partial(Ours, persistent=False),
+    "DCP": partial(Dcp, tuned=False),
+    "DCP tuned": partial(Dcp, tuned=True),
+    "Megatron": Megatron,
+    "TorchSnapshot": TorchSnapshot,
+}
