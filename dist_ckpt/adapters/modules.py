@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -34,6 +34,9 @@ class ModuleAdapter:
                     f"{key_of(path)!r} is wrapped in FullyShardedDataParallel, whose flat "
                     "parameters have no layout; use fully_shard, or pass its DTensor state dicts"
                 )
+            if any(base.__name__ == "FSDPModule" for base in type(member).__mro__):
+                # After an evaluation FSDP2 holds gathered parameters, which no optimizer knows.
+                cast(Any, member).reshard()
             if isinstance(member, nn.parallel.DistributedDataParallel | nn.DataParallel):
                 prefix = without_wrapper_attributes(f"{name}.module".lstrip("."))
                 self._replicators.insert(0, f"{prefix}.")  # Inner ones first.
