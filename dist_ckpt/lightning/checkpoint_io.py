@@ -1,0 +1,255 @@
+"""Saves, loads and removes Lightning's checkpoints, in the order in which it asks."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
+from torch import nn
+
+from ..api.browsing import open_checkpoint
+from ..api.load import load
+from ..api.save import save
+from ..asynchronous.queue import AsyncCallsQueue
+from ..engine.reporting import CheckpointStats, StatsCallback
+from ..errors import CheckpointNotFoundError
+from ..plugins.registry import StrategyName
+from ..plugins.writing import SaveShardedStrategy
+from ..ranks.operation import DEFAULT_TIMEOUT, Operation
+from ..state.leaves import InferredShard
+from ..storage.location import Location, StorageOptions
+from . import files
+from .layout import LEAVES, with_leaves
+from .restoring import Restoration
+
+Result = TypeVar("Result")
+
+
+@dataclass(eq=False)
+class _Pending:
+    path: str
+    storage_options: StorageOptions
+    is_first_rank: bool
+    displaces: list[str] = field(default_factory=list)  # To delete once it is committed.
+
+
+class DistCheckpointIO(CheckpointIO):
+    """Stores Lightning's checkpoints as directories of dist_ckpt.
+
+    Under the strategies of `dist_ckpt.lightning` all ranks take part. Under any other, the
+    process that Lightning calls it on does the work alone, and synchronously.
+
+    Args:
+        asynchronous: Whether training goes on while a save is written.
+        persistent: Whether that happens in a process, off the trainer's GIL, or in a thread.
+        strategy, timeout, storage_options, on_stats: As in `dist_ckpt.save`.
+        ranks_at_once, share_reads: As in `dist_ckpt.load`.
+    """
+
+    def __init__(
+        self,
+        *,
+        asynchronous: bool = True,
+        persistent: bool = True,
+        strategy: SaveShardedStrategy | StrategyName | None = None,
+        timeout: float | timedelta | None = DEFAULT_TIMEOUT,
+        storage_options: StorageOptions = None,
+        on_stats: StatsCallback = None,
+        ranks_at_once: int | Literal["auto"] | None = None,
+        share_reads: bool = False,
+    ) -> None:
+        self.asynchronous = asynchronous
+        self._persistent, self._strategy, self._timeout = persistent, strategy, timeout
+        self._storage_options, self._on_stats = storage_options, on_stats
+        self._ranks_at_once, self._share_reads = ranks_at_once, share_reads
+        self._queue: AsyncCallsQueue | None = None  # Made late, since ddp_spawn pickles us.
+        self._pending: list[_Pending] = []
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Location, storage_options: StorageOptions = None
+    ) -> None:
+        """Save from this process alone."""
+        apart = copy.copy(self)  # Waiting for the pending saves would need the other ranks.
+        apart._queue, apart._pending = None, []
+        apart._save(checkpoint, path, storage_options, None, (), alone(), in_background=False)
+
+    def load_checkpoint(
+        self, path: Location, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """The whole checkpoint, on the CPU. Lightning itself reads a file, with these arguments."""
+        path, is_ours = self._locate(path, alone())
+        if not is_ours:
+            location = map_location or "cpu"
+            return TorchCheckpointIO().load_checkpoint(path, location, weights_only)  # type: ignore[arg-type]
+        restoration = self._open(path, None, alone(), in_place=False)
+        restoration.number_optimizers()
+        self._fill(path, alone(), restoration.leaves)
+        return restoration.checkpoint
+
+    def remove_checkpoint(self, path: Location) -> None:
+        """Delete a checkpoint, but not before the save that displaces it is committed."""
+        if self._pending:
+            self._pending[-1].displaces.append(os.fspath(path))
+        else:
+            files.delete(os.fspath(path), self._storage_options)
+
+    def wait(self) -> None:
+        """Wait until all saves are committed. All ranks must call it."""
+        self._finalize(lambda queue: queue.finalize_all_but(0))
+
+    def teardown(self) -> None:
+        """As `wait`, then free the worker and the buffers."""
+        self._finalize(AsyncCallsQueue.close)
+        self._queue = None
+
+    # The rest is for this package's strategies. `group` says who takes part; None means all.
+
+    def _save(
+        self,
+        checkpoint: dict[str, Any],
+        path: Location,
+        storage_options: StorageOptions,
+        module: nn.Module | None,
+        optimizers: Sequence[torch.optim.Optimizer],
+        group: dist.ProcessGroup | None,
+        *,
+        in_background: bool,
+    ) -> None:
+        options = self._storage_options if storage_options is None else storage_options
+        state: dict[str, Any] = {}
+
+        def prepare() -> str:
+            state.update(with_leaves(checkpoint, module, optimizers))
+            return os.fspath(path)
+
+        # A name may hold a metric that differs between ranks. The first rank's counts.
+        with self._begin(group) as operation:
+            target, stand_in = operation.exchange(
+                "preparing to save", prepare, lambda p: (p[0], files.stand_in_for(p[0], options))
+            )
+        in_background = in_background and self.asynchronous and stand_in is None
+        self._finalize(lambda queue: queue.finalize_all_but(1 if in_background else 0))
+        for earlier in self._pending:
+            earlier.displaces = [other for other in earlier.displaces if other != target]
+        pending = _Pending(stand_in or target, options, operation.rank == 0)
+        self._pending.append(pending)
+        try:
+            request = save(
+                state,
+                pending.path,
+                self._strategy,
+                async_sharded_save=in_background,
+                process_group=group,
+                timeout=self._timeout,
+                storage_options=options,
+                on_stats=partial(self._committed, pending),
+                # Lightning stores the first rank's timers and scores, and expects them to differ.
+                preprocess_common_before_consistancy_check=lambda _: {},
+            )
+        except BaseException:
+            self._forget([pending])
+            raise
+        if request:
+            self._queue = self._queue or AsyncCallsQueue(self._persistent, timeout=self._timeout)
+            self._queue.schedule_async_request(request)
+        if stand_in:
+            self._on_first_rank(group, target, lambda _: files.replace_with(stand_in, target))
+
+    def _poll(self) -> None:
+        self._finalize(AsyncCallsQueue.maybe_finalize_async_calls)
+
+    def _wind_down(self) -> None:
+        self._finalize(AsyncCallsQueue.wind_down)
+
+    def _locate(self, path: Location, group: dist.ProcessGroup | None) -> tuple[str, bool]:
+        """The first rank's path, and whether what is there is ours to read."""
+        return self._on_first_rank(
+            group, path, lambda first: (first, files.is_ours(first, self._storage_options))
+        )
+
+    def _open(
+        self,
+        path: str,
+        module: nn.Module | None,
+        group: dist.ProcessGroup | None,
+        *,
+        in_place: bool,
+    ) -> Restoration:
+        made: list[Restoration] = []
+
+        def work() -> None:
+            try:
+                opened = open_checkpoint(
+                    path, timeout=self._timeout, storage_options=self._storage_options
+                )
+            except CheckpointNotFoundError as error:
+                raise CheckpointNotFoundError(
+                    f'{error}\nIf ckpt_path="last" chose it, delete it or name another checkpoint'
+                ) from error
+            made.append(Restoration(opened, module, in_place=in_place))
+
+        with self._begin(group) as operation:
+            operation.run("opening the checkpoint", work)
+        return made[0]
+
+    def _fill(
+        self, path: str, group: dist.ProcessGroup | None, leaves: list[InferredShard]
+    ) -> None:
+        load(
+            {LEAVES: leaves},
+            path,
+            process_group=group,
+            timeout=self._timeout,
+            storage_options=self._storage_options,
+            on_stats=self._on_stats,
+            ranks_at_once=self._ranks_at_once,
+            share_reads=self._share_reads,
+        )
+
+    def _begin(self, group: dist.ProcessGroup | None) -> Operation:
+        return Operation(group, "handle a Lightning checkpoint", self._timeout)
+
+    def _on_first_rank(
+        self, group: dist.ProcessGroup | None, path: Location, work: Callable[[str], Result]
+    ) -> Result:
+        with self._begin(group) as operation:
+            return operation.exchange("examining", lambda: os.fspath(path), lambda p: work(p[0]))
+
+    def _finalize(self, finalize: Callable[[AsyncCallsQueue], object]) -> None:
+        if self._queue is None:
+            return
+        try:
+            finalize(self._queue)
+        finally:
+            # Those that have left the queue without being committed have failed.
+            failed = len(self._pending) - self._queue.get_num_unfinalized_calls()
+            self._forget(self._pending[:failed])
+
+    def _forget(self, failed: list[_Pending]) -> None:
+        """What they were to displace stays."""
+        for pending in failed:
+            if pending in self._pending:
+                self._pending.remove(pending)
+                if pending.is_first_rank:
+                    files.delete_if_empty(pending.path, pending.storage_options)
+
+    def _committed(self, pending: _Pending, stats: CheckpointStats) -> None:
+        self._pending.remove(pending)
+        for path in pending.displaces if pending.is_first_rank else ():
+            files.delete(path, self._storage_options)
+        if self._on_stats:
+            self._on_stats(stats)
+
+
+@cache
+def alone() -> dist.ProcessGroup | None:
+    """A group of this process only, which no other process needs to know of."""
+    return dist.ProcessGroup(dist.HashStore(), 0, 1) if dist.is_available() else None

@@ -1,0 +1,39 @@
+"""Makes a module from a checkpoint, without a Trainer."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Any, TypeVar
+
+import lightning.pytorch as pl
+import torch
+
+from ..storage.location import Location, StorageOptions
+from .checkpoint_io import DistCheckpointIO, alone
+from .layout import OPTIMIZERS
+
+Module = TypeVar("Module", bound=pl.LightningModule | pl.LightningDataModule)
+
+
+def load_from_checkpoint(
+    cls: type[Module], path: Location, /, *, storage_options: StorageOptions = None, **kwargs: Any
+) -> Module:
+    """As `cls.load_from_checkpoint(path, **kwargs)`, which reads only files. It is local."""
+    from_file: Any = cls.load_from_checkpoint
+    io = DistCheckpointIO(storage_options=storage_options)
+    path, is_ours = io._locate(path, alone())
+    module: Module
+    if not is_ours:
+        module = from_file(path, **kwargs)
+        return module
+    restoration = io._open(path, None, alone(), in_place=False)
+    io._fill(path, alone(), restoration.leaves)
+    restoration.checkpoint.pop(OPTIMIZERS, None)
+    # A file is the only public way to Lightning's rules for calling the constructor.
+    with tempfile.TemporaryFile() as file:
+        torch.save(restoration.checkpoint, file)
+        del restoration
+        file.seek(0)
+        # All that is in it has passed our allow-list.
+        module = from_file(file, **kwargs | {"weights_only": False})
+    return module

@@ -1,0 +1,196 @@
+"""Lightning's strategies, changed so that every rank saves and loads its part."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch import strategies
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from ..errors import CheckpointingException
+from ..storage.location import Location, StorageOptions
+from .checkpoint_io import DistCheckpointIO, alone
+from .layout import OPTIMIZERS, WEIGHTS, check_storable
+from .restoring import is_by_name, restore_by_name, restore_by_number, restore_weights
+
+
+class _AllRanksTakePart(Strategy):
+    """A checkpoint that is not ours goes to the strategy that this is mixed into."""
+
+    _in_background = False  # Only while training, whose steps finalize the saves.
+    _source: str | None = None  # The checkpoint last loaded, if restoring from it is our job.
+
+    @property
+    def checkpoint_io(self) -> DistCheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = DistCheckpointIO()
+        if not isinstance(self._checkpoint_io, DistCheckpointIO):
+            raise CheckpointingException(
+                f"dist_ckpt's {type(self).__name__} needs a DistCheckpointIO, not a "
+                f"{type(self._checkpoint_io).__name__}; remove that plugin"
+            )
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        trainer = self._module.trainer
+        if trainer.checkpoint_callbacks:  # Better now than after the first epoch.
+            for owner in (self._module, getattr(trainer, "datamodule", None)):
+                if owner is not None and owner.hparams:
+                    hparams = owner.hparams
+                    values = dict(hparams) if isinstance(hparams, dict) else hparams
+                    check_storable({owner.CHECKPOINT_HYPER_PARAMS_KEY: values})
+        links = any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
+        if links and self.checkpoint_io.asynchronous:
+            rank_zero_warn(
+                'Saves are synchronous, since save_last="link" would point to one that is not '
+                "finished. Use save_last=True, or DistCheckpointIO(asynchronous=False)"
+            )
+        self._in_background = not links
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self.checkpoint_io._poll()
+
+    def on_train_end(self) -> None:
+        self._in_background = False
+        self.checkpoint_io.wait()
+        super().on_train_end()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._in_background = False
+        if isinstance(self._checkpoint_io, DistCheckpointIO):
+            self._checkpoint_io._wind_down()
+        super().on_exception(exception)
+
+    def teardown(self) -> None:
+        self._in_background = False
+        self.checkpoint_io.teardown()
+        super().teardown()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Location, storage_options: StorageOptions = None
+    ) -> None:
+        # Lightning has SLURM requeue the job as soon as this save returns.
+        is_urgent = os.path.basename(filepath).startswith("hpc_ckpt_")
+        self.checkpoint_io._save(
+            checkpoint,
+            filepath,
+            storage_options,
+            self.lightning_module,
+            self.optimizers,
+            self._group,
+            in_background=self._in_background and not is_urgent,
+        )
+
+    def load_checkpoint(
+        self, checkpoint_path: Location, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        io = self.checkpoint_io
+        io.wait()
+        path, is_ours = io._locate(checkpoint_path, self._group)
+        self._source = path if is_ours else None
+        if not is_ours:
+            return self._load_foreign(path, weights_only)
+        restoration = io._open(path, self._module, self._group, in_place=not self._has_load_hooks())
+        io._fill(path, self._group, restoration.leaves)
+        return restoration.checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._source is None:
+            super().load_model_state_dict(checkpoint, strict)
+        else:
+            restore_weights(self._module, checkpoint[WEIGHTS], strict=strict)
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return self._source is not None or super().lightning_restore_optimizer
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._source is None:
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        fill = partial(self.checkpoint_io._fill, self._source, self._group)
+        for optimizer, state in zip(self.optimizers, checkpoint[OPTIMIZERS], strict=False):
+            if is_by_name(state):
+                strict = self._module.strict_loading
+                restore_by_name(optimizer, state, self._module, fill, strict=strict)
+            else:
+                restore_by_number(optimizer, state, self._module)
+
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        return None
+
+    @property
+    def _module(self) -> pl.LightningModule:
+        if self.lightning_module is None:
+            raise CheckpointingException("The strategy has no model yet; call it through a Trainer")
+        return self.lightning_module
+
+    def _load_foreign(self, path: str, weights_only: bool | None) -> dict[str, Any]:
+        return super().load_checkpoint(path, weights_only)
+
+    def _has_load_hooks(self) -> bool:
+        """They may drop or keep the loaded tensors, which must then not be the module's own."""
+        module = self._module
+        owners = [module, *getattr(module.trainer, "callbacks", ())]
+        return is_overridden("load_state_dict", module) or any(
+            is_overridden("on_load_checkpoint", owner) for owner in owners
+        )
+
+
+class DDPStrategy(_AllRanksTakePart, strategies.DDPStrategy):
+    """Lightning's, with the same arguments. The ranks share the work of writing."""
+
+
+class SingleDeviceStrategy(_AllRanksTakePart, strategies.SingleDeviceStrategy):
+    """Lightning's, with the same arguments."""
+
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        return alone()
+
+
+class ModelParallelStrategy(_AllRanksTakePart, strategies.ModelParallelStrategy):
+    """Lightning's, with the same arguments and `checkpoint_io`. Each rank writes its shards."""
+
+    def __init__(
+        self, *args: Any, checkpoint_io: DistCheckpointIO | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._checkpoint_io = checkpoint_io
+        if not self._save_distributed_checkpoint:
+            raise CheckpointingException(
+                "dist_ckpt's checkpoints are always distributed; leave out "
+                "save_distributed_checkpoint=False"
+            )
+
+    # Lightning's own versions of these copy everything to the CPU, and may step the optimizer.
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return Strategy.lightning_module_state_dict(self)
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return Strategy.optimizer_state(self, optimizer)
+
+    def _load_foreign(self, path: str, weights_only: bool | None) -> dict[str, Any]:
+        if not os.path.isfile(path):
+            return super()._load_foreign(path, weights_only)
+        # Lightning's own loader mixes up the parameters of an optimizer with several groups.
+        self._source = path
+        checkpoint: dict[str, Any] = torch.load(path, "cpu", mmap=True, weights_only=weights_only)
+        return checkpoint
