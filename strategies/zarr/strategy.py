@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dist_ckpt.errors import CheckpointingException
@@ -14,7 +14,7 @@ from dist_ckpt.storage.record import Format, read_marker
 from dist_ckpt.storage.store import Store
 
 from . import fragments
-from .arrays import DOCUMENT, GROUP, group_document
+from .arrays import DOCUMENT, GROUP, Array, group_document
 from .index import LARGEST_CHUNK_BYTES, Entries, encode_index
 from .writer import Note, Writer
 
@@ -38,8 +38,8 @@ class ZarrSaveShardedStrategy(SaveShardedStrategy):
     Args:
         zstd_level: Compress the chunks at this level, from 1 to 22. By default they are raw.
         chunk_bytes: The most bytes in a chunk, before compression.
-        thread_count: Writer threads on each rank, each with copies of up to three chunks. By
-            default as many as suit the store and fit in 96 MiB.
+        thread_count: Writer threads on each rank. By default as many as suit the store, as far as
+            their copies of chunks fit in 96 MiB.
         spread_replicas: Whether copies of a shard share the writing.
     """
 
@@ -47,7 +47,7 @@ class ZarrSaveShardedStrategy(SaveShardedStrategy):
         self,
         *,
         zstd_level: int | None = None,
-        chunk_bytes: int = 4 << 20,
+        chunk_bytes: int = 8_000_000,  # With its checksum, still one request to S3.
         thread_count: int | None = None,
         spread_replicas: bool = True,
     ) -> None:
@@ -65,21 +65,26 @@ class ZarrSaveShardedStrategy(SaveShardedStrategy):
         return plan_arrays(tensors, shares, self.chunk_bytes, self.zstd_level)
 
     def write(self, job: WriteJob) -> _Receipt:
-        writer = self._writer(job.store)
+        staged = any(source.is_staged for source in job.tensors)
+        writer = self._writer(job.store, job.note.arrays.values(), staged=staged)
         late = writer.write_share(job, min(_LONGEST_PATIENCE, job.timeout / 4))
         return _Receipt(writer.entries, late, bool(job.note.straddling))
 
     def build_index(self, summary: SaveSummary) -> bytes:
         receipts: Sequence[_Receipt] = summary.receipts
-        writer = self._writer(summary.store)
-        writer.write_joins([join for receipt in receipts for join in receipt.late_joins])
+        late = [join for receipt in receipts for join in receipt.late_joins]
+        writer = self._writer(summary.store, (join.array for join in late), staged=False)
+        writer.write_joins(late)
         if any(receipt.has_fragments for receipt in receipts):
             summary.store.delete(fragments.FOLDER)
         summary.store.write_bytes(f"{GROUP}/{DOCUMENT}", group_document())
         return encode_index(summary.tensors, [writer.entries, *(r.entries for r in receipts)])
 
-    def _writer(self, store: Store) -> Writer:
-        fitting = _MEMORY_BUDGET // ((3 if self.zstd_level else 2) * self.chunk_bytes)
+    def _writer(self, store: Store, arrays: Iterable[Array], *, staged: bool) -> Writer:
+        largest = max((array.chunk_bytes for array in arrays), default=0)
+        # A thread holds a fragment, or a staged band and the last one, which malloc keeps.
+        source = 2 * self.chunk_bytes if staged else largest
+        fitting = _MEMORY_BUDGET // max(1, source + largest * (2 if self.zstd_level else 1))
         useful = max(_DISK_THREADS, store.concurrency)
         return Writer(store, self.thread_count or max(1, min(useful, fitting)))
 
