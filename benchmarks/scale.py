@@ -34,7 +34,7 @@ from dist_ckpt.planning.layout import Layout
 from dist_ckpt.planning.plan import PlanOptions, RankPlan, plan_save
 from dist_ckpt.state.shards import LocalShards
 from dist_ckpt.storage.commit import Transaction, write_common
-from dist_ckpt.storage.record import Format
+from dist_ckpt.storage.record import Format, new_folder_name
 from dist_ckpt.storage.watch import Watch
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from dist_ckpt.strategies.torch_dist.framing import frame_for
@@ -150,7 +150,7 @@ def commit_and_open(
     ]
     with tempfile.TemporaryDirectory() as root:
         watch = Watch(dist_ckpt.open_store(root), 600)
-        transaction = Transaction(watch.store, overwrite=True, metrics={})
+        transaction = Transaction(watch.store, new_folder_name(), overwrite=True, metrics={})
         transaction.begin()
         folder = watch.store.within(transaction.folder)
         summary = SaveSummary(folder, transaction.folder, plans[0].tensors, receipts)

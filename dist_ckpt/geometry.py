@@ -71,6 +71,7 @@ def within_bounds(box: Box, shape: Shape) -> bool:
     )
 
 
+@lru_cache(maxsize=4096)
 def row_major_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from .errors import CheckpointingException
-from .geometry import Box, flat_span, split_by_volume
+from .geometry import Box, Shape, flat_span, row_major_strides, split_by_volume
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -116,6 +118,20 @@ class ShardMemory:
             return None
         return self._memory[start * self.tensor.itemsize : (start + length) * self.tensor.itemsize]
 
+    def take_rows(self, region: Box, data: memoryview, outer: Shape) -> bool:
+        """Copy a region out of bytes that are laid out as `outer`, if its memory is plain.
+
+        Through numpy, since torch takes several times as long to set up a small copy.
+        """
+        if self._memory is None:
+            return False
+        shape, item, source, target, start = _row_copy(
+            region, self.box, outer, self.tensor.itemsize
+        )
+        rows = np.ndarray(shape, item, data, 0, source)
+        np.ndarray(shape, item, self._memory, start, target)[...] = rows
+        return True
+
     def staged(self, region: Box, max_bytes: int) -> Iterator[memoryview]:
         """The region's bytes, copied piece by piece through one buffer."""
 
@@ -127,6 +143,19 @@ class ShardMemory:
     def zero(self) -> None:
         with torch.inference_mode():
             _as_bits(self.tensor.detach()).zero_()
+
+
+@lru_cache(maxsize=4096)
+def _row_copy(
+    region: Box, box: Box, outer: Shape, itemsize: int
+) -> tuple[Shape, np.dtype[Any], Shape, Shape, int]:
+    """The shape, row type, both strides and start of a copy in which a row is one element."""
+    source, target = (
+        tuple(stride * itemsize for stride in row_major_strides(shape)[:-1])
+        for shape in (outer, box.sizes)
+    )
+    row = np.dtype((np.void, prod(region.sizes[-1:]) * itemsize))
+    return region.sizes[:-1], row, source, target, flat_span(region, box)[0] * itemsize
 
 
 def stage(

@@ -22,7 +22,7 @@ from ..plugins.writing import Chunk, TensorChunk
 from ..serialization.decoding import Decoder
 from ..serialization.encoding import encode_as_loaded
 from ..storage.location import Location, StorageOptions
-from ..storage.record import OWNER_MEMBER
+from ..storage.record import OWNER_MEMBER, new_folder_name
 from .local import watch_location
 
 
@@ -71,9 +71,10 @@ def remove_sharded_tensors(
     strategy = get_default_strategy(StrategyAction.SAVE_SHARDED, checkpoint.located.format.backend)
     [note] = strategy.plan(tensors, [[(chunk.key, chunk.box) for chunk in tensor_chunks]])
     record = checkpoint.located.record
-    publisher = Publisher(watch, strategy, overwrite=True, metrics=record.metrics if record else {})
+    folder, metrics = new_folder_name(), record.metrics if record else {}
+    publisher = Publisher(watch, strategy, folder, overwrite=True, metrics=metrics)
     try:
-        folder = publisher.begin()
+        publisher.begin()
         archive = common.archive({OWNER_MEMBER: folder.encode()})
         share = Share(strategy, folder, 0, tensor_chunks, object_chunks, archive, note)
         publisher.commit(tensors, [share.write(watch)])

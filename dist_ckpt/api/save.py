@@ -101,9 +101,9 @@ def save(
     steps = Save(Operation(process_group, f"save {shown(checkpoint_dir)}", timeout))
     try:
         contents = steps.plan(sharded_state_dict, options)
-        steps.claim()
         if async_sharded_save:
             return _stage(steps, contents)
+        steps.claim()
         with steps.stopwatch.phase("committing"):
             steps.operation.exchange(WRITING, partial(steps.write, contents), steps.publish)
         steps.stopwatch.seconds["committing"] -= steps.stopwatch.seconds["writing"]
@@ -118,10 +118,7 @@ def save(
 def _stage(steps: Save, contents: Contents) -> AsyncRequest:
     taken: list[Snapshot] = []
     try:
-        with steps.stopwatch.phase("staging"):
-            steps.operation.run(
-                "taking the snapshot", lambda: taken.append(Snapshot(steps, contents, steps.folder))
-            )
+        steps.claim(lambda: taken.append(Snapshot(steps, contents, steps.folder)))
     except BaseException:
         for snapshot in taken:
             snapshot.release()

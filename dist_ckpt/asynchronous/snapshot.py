@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..engine.contents import Contents, TensorPart
@@ -21,7 +22,7 @@ from .buffers import Buffer, pool
 from .shipment import Shipment, TensorRow
 
 _ALIGNMENT = 64
-_PARALLEL_COPY_BYTES = 1 << 20
+_LARGE_COPY_BYTES = 1 << 20
 
 
 class _Arrangement(NamedTuple):
@@ -113,8 +114,13 @@ class Snapshot:
         on_cuda = defaultdict(list)
         for (_, shard, box), (start, end) in zip(parts, spans, strict=True):
             source = shard.memory(box)
-            if source is not None and not (use_threads and end - start >= _PARALLEL_COPY_BYTES):
+            if source is not None and end - start < _LARGE_COPY_BYTES:
                 memory[start:end] = source
+                continue
+            if source is not None and not use_threads:  # The same memcpy, but without the GIL.
+                np.copyto(
+                    np.frombuffer(memory[start:end], np.uint8), np.frombuffer(source, np.uint8)
+                )
                 continue
             target = torch.frombuffer(memory[start:end], dtype=shard.tensor.dtype).view(box.sizes)
             if shard.tensor.is_cuda:

@@ -23,6 +23,7 @@ class Publisher:
         self,
         watch: Watch,
         strategy: SaveShardedStrategy,
+        folder: str,
         *,
         overwrite: bool,
         metrics: Mapping[str, float],
@@ -30,18 +31,16 @@ class Publisher:
         self._watch = watch
         self._strategy = strategy
         kind = BucketTransaction if watch.store.has_atomic_put else Transaction
-        self._transaction = kind(watch.store, overwrite=overwrite, metrics=metrics)
+        self._transaction = kind(watch.store, folder, overwrite=overwrite, metrics=metrics)
         self.warnings = self._transaction.warnings
 
-    def begin(self) -> str:
-        """The name of the save's new folder."""
+    def begin(self) -> None:
         store, begin = self._watch.store, self._transaction.begin
         if store.is_remote:  # In one round trip; `end` takes the claim back.
             self._watch.run(lambda: run_together(lambda: check_nothing_is_hidden(store), begin))
         else:
             self._watch.run(lambda: check_nothing_is_hidden(store))
             self._watch.run(begin)
-        return self._transaction.folder
 
     def commit(self, tensors: Mapping[str, TensorInfo], written: Sequence[Written]) -> None:
         strategy, folder = self._strategy, self._transaction.folder

@@ -22,9 +22,9 @@ from ..ranks.progress import Progress
 from ..serialization.fingerprint import fingerprint, fingerprints_by_key
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions, open_store
-from ..storage.record import CLAIM
+from ..storage.record import CLAIM, new_folder_name
 from ..storage.store import MissingFileError
-from ..storage.watch import Cancelled, Watch
+from ..storage.watch import Cancelled, Watch, alongside
 from . import pending
 from .contents import Contents
 from .publishing import Publisher
@@ -97,7 +97,9 @@ class Save:
             return _Report(self._settings(), list(offers), fingerprint(fingerprints))
 
         with self.stopwatch.phase("planning"):
-            plan_id, common_differs = operation.exchange("preparing to save", describe, _compare)
+            plan_id, common_differs, self.folder = operation.exchange(
+                "preparing to save", describe, _compare
+            )
             self._plan_reused = plan_id is not None
             self.rank_plan = offers[plan_id] if plan_id else self._plan_anew(contents)
             if common_differs:
@@ -108,12 +110,19 @@ class Save:
                 compare_samples(operation, contents, self.rank_plan.samples)
         return contents
 
-    def claim(self) -> None:
+    def claim(self, meanwhile: Callable[[], object] | None = None) -> None:
         """Make the save's folder, and see that every rank finds it."""
+        begin = self._begin if self.operation.rank == 0 else lambda: None
+
+        def work() -> None:
+            # Making the folder is mostly waiting for storage, which a snapshot's copy can hide.
+            with alongside(begin):
+                if meanwhile:
+                    meanwhile()
+
+        with self.stopwatch.phase("staging" if meanwhile else "planning"):
+            self.operation.run("starting the save", work)
         with self.stopwatch.phase("planning"):
-            self.folder = self.operation.exchange(
-                "creating the directory", lambda: None, self._begin
-            )
             self.operation.run("checking the directory", self._check_shared)
         self.entry = pending.register(self.watch.store.path(), self.operation.channel)
 
@@ -249,12 +258,16 @@ class Save:
             "Wrap per-rank values in PerRank or ShardedObject"
         )
 
-    def _begin(self, _: object) -> str:
+    def _begin(self) -> None:
         options = self.options
         self._publisher = Publisher(
-            self.watch, options.strategy, overwrite=options.overwrite, metrics=options.metrics
+            self.watch,
+            options.strategy,
+            self.folder,
+            overwrite=options.overwrite,
+            metrics=options.metrics,
         )
-        return self._publisher.begin()
+        self._publisher.begin()
 
     def _check_shared(self) -> None:
         try:
@@ -267,8 +280,8 @@ class Save:
             ) from None
 
 
-def _compare(reports: list[_Report]) -> tuple[str | None, bool]:
-    """The plan that all ranks have cached, if any, and whether their plain values differ."""
+def _compare(reports: list[_Report]) -> tuple[str | None, bool, str]:
+    """The plan that all ranks have cached, if any, whether plain values differ, and the folder."""
     first = reports[0]
     for rank, report in enumerate(reports):
         for name, value in report.settings.items():
@@ -278,4 +291,4 @@ def _compare(reports: list[_Report]) -> tuple[str | None, bool]:
                     f"{first.settings[name]!r} and rank {rank} has {value!r}"
                 )
     differs = any(report.common_digest != first.common_digest for report in reports)
-    return agreed_plan([report.plan_ids for report in reports]), differs
+    return agreed_plan([report.plan_ids for report in reports]), differs, new_folder_name()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -76,14 +76,7 @@ class TensorRead:
         if count == region.volume and (memory := self._in_place(region)) is not None:
             yield Slab(start, length, memory)
             return
-        step = 0
-        if count > 1:
-            axis = outermost_axis(region)
-            row_bytes = row_major_strides(self.chunk.sizes)[axis] * itemsize
-            if region.sizes[axis] * row_bytes - length >= _WIDE_GAP_BYTES:
-                step = 1
-            elif length > slab_bytes:
-                step = max(1, slab_bytes // row_bytes)
+        axis, step = _cut_for_reading(region, self.chunk, itemsize, slab_bytes)
         if not step:
             yield Slab(start, length, partial(self._copy_out, region))
             return
@@ -91,6 +84,22 @@ class TensorRead:
             yield from self._slabs(part, chunk_start, slab_bytes)
 
     def _copy_out(self, region: Box, data: memoryview) -> None:
+        same_dtype = self._destination.tensor.dtype is self.dtype
+        if same_dtype and self._destination.take_rows(region, data, self.chunk.sizes):
+            return
         flat = torch.frombuffer(data, dtype=self.dtype)
         values = flat.as_strided(region.sizes, row_major_strides(self.chunk.sizes))
         copy_values(self._destination.view(region), values)
+
+
+@lru_cache(maxsize=4096)
+def _cut_for_reading(region: Box, chunk: Box, itemsize: int, slab_bytes: int) -> tuple[int, int]:
+    """An axis and a step along it; the step is 0 if the region is best read in one piece."""
+    length = flat_span(region, chunk)[1] * itemsize
+    if length == itemsize:
+        return 0, 0
+    axis = outermost_axis(region)
+    row_bytes = row_major_strides(chunk.sizes)[axis] * itemsize
+    if region.sizes[axis] * row_bytes - length >= _WIDE_GAP_BYTES:
+        return axis, 1
+    return axis, max(1, slab_bytes // row_bytes) if length > slab_bytes else 0

@@ -30,7 +30,6 @@ from .record import (
     encode_marker,
     encode_record,
     is_save_folder,
-    new_folder_name,
     read_marker,
     save_folders,
 )
@@ -59,6 +58,8 @@ def delete_saves(store: Store, name: str) -> None:
         if file in inside:
             store.delete_file(f"{name}/{file}")
     for folder in filter(is_save_folder, inside):
+        if not store.has_atomic_put:  # Without METADATA, a draft of it stands for a commit.
+            store.delete_file(f"{name}/{folder}/{DRAFT}{METADATA}")
         store.delete(f"{name}/{folder}")
     if not store.list(name):
         store.delete(name)
@@ -67,8 +68,10 @@ def delete_saves(store: Store, name: str) -> None:
 class Transaction:
     """One save at one location, from its claim to its commit."""
 
-    def __init__(self, store: Store, *, overwrite: bool, metrics: Mapping[str, float]) -> None:
-        self.folder = new_folder_name()
+    def __init__(
+        self, store: Store, folder: str, *, overwrite: bool, metrics: Mapping[str, float]
+    ) -> None:
+        self.folder = folder
         self.warnings: list[str] = []
         self._store = store
         self._overwrite = overwrite

@@ -194,6 +194,18 @@ class _Task(threading.Thread, Generic[Result]):
         return self._value
 
 
+@contextmanager
+def alongside(work: Callable[[], object]) -> Iterator[None]:
+    """Do `work`, which must have a deadline of its own, while the block runs."""
+    task = _Task(work)
+    task.start()
+    try:
+        yield
+    finally:
+        task.join()
+    task.result()
+
+
 def run_interruptibly(
     work: Callable[[], Result], cancelled: Callable[[], bool], timeout: float
 ) -> Result:
