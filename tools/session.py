@@ -82,11 +82,9 @@ def run(app: Callable[[], object]) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves it.
-            signal.signal(number, _unwind)
     try:
-        code = _run_on_ranks(app) if _under_torchrun() else _run(app)
+        with _unwinding_on_signals():
+            code = _run_on_ranks(app) if _under_torchrun() else _run(app)
     except _Signalled as signalled:
         try:
             if is_first_rank():
@@ -99,9 +97,21 @@ def run(app: Callable[[], object]) -> NoReturn:
     sys.exit(code)
 
 
-def _unwind(number: int, frame: object) -> None:
-    signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
-    raise _Signalled(number)
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    def unwind(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
+        raise _Signalled(number)
+
+    ending = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    heeded = [n for n in ending if signal.getsignal(n) is not signal.SIG_IGN]  # Think of nohup.
+    for number in heeded:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in heeded:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _run(app: Callable[[], object]) -> int:
