@@ -11,16 +11,18 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
 
 from ..errors import CheckpointingException
 from .liveness import ProcessId, has_ended, this_process
+from .relay import Relay
 
 _PART_BYTES = 4 << 20  # TCPStore refuses values above 8 MiB.
 _GREETINGS = "dist_ckpt/greetings"
+# A store that is merely busy must not hide which rank missed a short deadline.
+_SHORTEST_SILENCE = 5.0
 
 
 class Channel:
@@ -36,58 +38,62 @@ class Channel:
         self._admitted: set[bytes] = set()
         self._deferred: list[tuple[str, object]] = []
         self._neighbours: dict[int, ProcessId | None] = {}
-        with _contact():
-            store.append(_GREETINGS, "" if rank == 0 else f"{self._nonce} ")
-        if rank == 0:
-            self.put("process/0", this_process())
+        self._has_greeted = False
+        self._silence = _SHORTEST_SILENCE
+        self._relay = Relay()
+        weakref.finalize(self, self._relay.close).atexit = False
+
+    def use(self, timeout: float) -> None:
+        """Begin or continue an operation. From now on the store may be silent for `timeout`."""
+        self._silence = max(timeout, _SHORTEST_SILENCE)
+        if not self._has_greeted:
+            self._ask("append", _GREETINGS, "" if self.rank == 0 else f"{self._nonce} ")
+            if self.rank == 0:
+                self.put("process/0", this_process())
+            self._has_greeted = True
 
     # A store can outlive a job that is restarted, so keys carry a prefix that is new each time.
     # Rank 0 chooses it and tells it to each rank under that rank's own random name.
 
     def admit(self) -> None:
         """On rank 0: tell the prefix to the ranks that have asked for it."""
-        with _contact():
-            for nonce in set(self._store.get(_GREETINGS).split()) - self._admitted:
-                self._store.set(f"dist_ckpt/welcome/{nonce.decode()}", self._prefix)
-                self._admitted.add(nonce)
+        for nonce in set(self._ask("get", _GREETINGS).split()) - self._admitted:
+            self._ask("set", f"dist_ckpt/welcome/{nonce.decode()}", self._prefix)
+            self._admitted.add(nonce)
 
     def join(self) -> bool:
         """Whether this rank knows the prefix, which it needs before it can use any key."""
         if self._prefix is None:
             welcome = f"dist_ckpt/welcome/{self._nonce}"
-            with _contact():
-                if not self._store.check([welcome]):
-                    return False
-                self._prefix = self._store.get(welcome).decode()
+            if not self._ask("check", [welcome]):
+                return False
+            self._prefix = self._ask("get", welcome).decode()
             self.put(f"process/{self.rank}", this_process())
             while self._deferred:
                 self.settle(*self._deferred.pop())
         return True
 
     def has(self, *keys: str) -> bool:
-        with _contact():
-            return bool(self._store.check([self._full(key) for key in keys]))
+        return bool(self._ask("check", [self._full(key) for key in keys]))
 
     def put(self, key: str, value: object) -> int:
         """Store a value of any size. Returns its number of extra parts, which `delete` needs."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         extra = (len(data) - 1) // _PART_BYTES
-        with _contact():
-            for part in range(1, extra + 1):
-                piece = data[part * _PART_BYTES : (part + 1) * _PART_BYTES]
-                self._store.set(self._full(f"{key}#{part}"), piece)
-            self._store.set(self._full(key), extra.to_bytes(4, "little") + data[:_PART_BYTES])
+        for part in range(1, extra + 1):
+            piece = data[part * _PART_BYTES : (part + 1) * _PART_BYTES]
+            self._ask("set", self._full(f"{key}#{part}"), piece)
+        self._ask("set", self._full(key), extra.to_bytes(4, "little") + data[:_PART_BYTES])
         return extra
 
     def get(self, keys: Sequence[str]) -> list[Any]:
         """The values of keys that are known to be there."""
         values = []
-        with _contact():
-            heads = self._store.multi_get([self._full(key) for key in keys])
-            for key, head in zip(keys, heads, strict=True):
-                extra = range(1, int.from_bytes(head[:4], "little") + 1)
-                parts = [self._store.get(self._full(f"{key}#{part}")) for part in extra]
-                values.append(b"".join([head[4:], *parts]))
+        heads = self._ask("multi_get", [self._full(key) for key in keys])
+        for key, head in zip(keys, heads, strict=True):
+            extra = range(1, int.from_bytes(head[:4], "little") + 1)
+            parts = [self._ask("get", self._full(f"{key}#{part}")) for part in extra]
+            values.append(b"".join([head[4:], *parts]))
         return [pickle.loads(value) for value in values]
 
     def settle(self, key: str, value: object) -> Any:
@@ -96,23 +102,19 @@ class Channel:
             self._deferred.append((key, value))
             return value
         data = bytes(4) + pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        with _contact():
-            return pickle.loads(self._store.compare_set(self._full(key), b"", data)[4:])
+        return pickle.loads(self._ask("compare_set", self._full(key), b"", data)[4:])
 
     def swap(self, key: str, expected: bytes, desired: bytes) -> bytes:
         """Compare and set raw bytes; an absent key counts as empty. Returns what then stands."""
-        with _contact():
-            return bytes(self._store.compare_set(self._full(key), expected, desired))
+        return bytes(self._ask("compare_set", self._full(key), expected, desired))
 
     def add(self, key: str, amount: int) -> int:
-        with _contact():
-            return int(self._store.add(self._full(key), amount))
+        return int(self._ask("add", self._full(key), amount))
 
     def delete(self, key: str, extra_parts: int = 0) -> None:
-        with _contact():
-            for part in range(1, extra_parts + 1):
-                self._store.delete_key(self._full(f"{key}#{part}"))
-            self._store.delete_key(self._full(key))
+        for part in range(1, extra_parts + 1):
+            self._ask("delete_key", self._full(f"{key}#{part}"))
+        self._ask("delete_key", self._full(key))
 
     def private_store(self, key: str) -> Any:
         return dist.PrefixStore(self._full(key), self._store)  # type: ignore[attr-defined]
@@ -140,19 +142,11 @@ class Channel:
                 return
             time.sleep(min(waited / 16 + 50e-6, longest_pause))
 
+    def _ask(self, method: str, *arguments: object) -> Any:
+        return self._relay.call(self._silence, getattr(self._store, method), *arguments)
+
     def _full(self, key: str) -> str:
         return f"{self._prefix}{key}"
-
-
-@contextmanager
-def _contact() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise CheckpointingException(
-            "Lost contact with the process group's store, so the other ranks cannot be reached. "
-            f"Its host, usually rank 0, may have died ({str(error).splitlines()[0]})"
-        ) from error
 
 
 _channels: weakref.WeakKeyDictionary[Any, Channel] = weakref.WeakKeyDictionary()

@@ -26,6 +26,8 @@ Reply = TypeVar("Reply")
 
 DEFAULT_TIMEOUT = 1800.0
 _FAREWELL_SECONDS = 10.0
+_ROLL_CALL_SECONDS = 0.5
+_FIRST_MARK = 1 << 32  # Above any count of ranks.
 _MESSAGE_LIMIT = 20_000
 
 
@@ -75,6 +77,8 @@ class Operation:
         except CheckpointingException as error:
             # The other ranks must hear of it, so the first round raises it.
             self.timeout, self._bad_timeout = DEFAULT_TIMEOUT, error
+        if self._channel is not None:
+            self._channel.use(self.timeout)
 
     def run(self, phase: str, work: Callable[[], object]) -> None:
         """Do `work` on every rank. If it fails on any, raise the same error on all."""
@@ -110,6 +114,7 @@ class Operation:
         if self._channel is None:
             decision = conclude([(phase, outcome)])
         else:
+            self._channel.use(self.timeout)
             decision = self._play_round(self._channel, phase, outcome, conclude)
             while self._skipped_that_call(decision):
                 self._take_next_number()
@@ -170,12 +175,9 @@ class Operation:
         cut_short = self._failure.absent if self._failure else None
         left = f"{self._number}/left"
         if self.rank != 0:
-            channel.add(left, 1)
+            channel.add(left, 1 + self._mark(self.rank))
             return
-        # Rank 0 usually hosts the store, so it must not exit before the others have their answer.
-        expected = self.size - 1 - len(set(cut_short or ()) - {0})
-        patience = _FAREWELL_SECONDS if cut_short is None else 1.0
-        all_left = any(channel.add(left, 0) >= expected for _ in channel.polls(patience))
+        all_left = self._see_off(channel, left, cut_short)
         if all_left and cut_short is None:  # Otherwise a latecomer still needs the verdict.
             for key, extra_parts in self._posted.items():
                 channel.delete(key, extra_parts)
@@ -195,6 +197,23 @@ class Operation:
                 self.channel.settle(f"{self._number}/{unfinished}/verdict", failure)
         except CheckpointingException:
             return  # The store is gone, which the others notice too; `error` is on its way up.
+
+    def _see_off(self, channel: Channel, left: str, absent: tuple[int, ...] | None) -> bool:
+        """Rank 0 usually hosts the store, so it must not exit before the others have their answer.
+
+        Returns whether all that are alive have left.
+        """
+        for waited in channel.polls(_FAREWELL_SECONDS if absent is None else 1.0):
+            ended = channel.dead_neighbours() if waited >= _ROLL_CALL_SECONDS else []
+            count = channel.add(left, 0)
+            missing = {*(absent or ()), *(rank for rank in ended if not count & self._mark(rank))}
+            if count % _FIRST_MARK + len(missing - {0}) >= self.size - 1:
+                return True
+        return False
+
+    def _mark(self, rank: int) -> int:
+        """Rank 0's neighbours sign as they leave, so that one that then ends counts only once."""
+        return {1: _FIRST_MARK, self.size - 1: 2 * _FIRST_MARK}.get(rank, 0)
 
     def _attempt(self, report: Callable[[], object]) -> tuple[object, Exception | None]:
         try:
@@ -289,12 +308,12 @@ class Operation:
 
     def _wait(self, channel: Channel, phase: str, ready: Callable[[], bool]) -> Any:
         """None once `ready`. At the deadline or a rank's death, the verdict that then stands."""
-        next_roll_call = 0.5
+        next_roll_call = _ROLL_CALL_SECONDS
         for waited in channel.polls(self.timeout):
             if ready():
                 return None
             if waited >= next_roll_call:
-                next_roll_call = waited + 0.5
+                next_roll_call = waited + _ROLL_CALL_SECONDS
                 if dead := self.dead_ranks():
                     message = f"The process of {name_ranks(dead)} died before or while {phase}"
                     return self._cut_short(channel, CheckpointingException, message, dead)
