@@ -101,9 +101,7 @@ class RunFolder:
         def work() -> list[SavedStep | None]:
             names = filter(None, map(_STEP_FOLDER.fullmatch, store.list()))
             steps = sorted(int(name[1]) for name in names)
-            return run_parallel(
-                lambda step: _examine(store.within(f"step-{step}"), step), steps, store.concurrency
-            )
+            return run_parallel(partial(_examine, store), steps, store.concurrency)
 
         return [saved for saved in watch.run(work) if saved]
 
@@ -157,7 +155,8 @@ class RunFolder:
         return watch_location(self._root, self._options)
 
 
-def _examine(store: WatchedStore, step: int) -> SavedStep | None:
+def _examine(root: WatchedStore, step: int) -> SavedStep | None:
+    store = root.within(name := f"step-{step}")
     try:
         if record := current_record(store):
             return SavedStep(step, "committed", record.metrics, folder_time(record.folder))
@@ -167,8 +166,10 @@ def _examine(store: WatchedStore, step: int) -> SavedStep | None:
     except (CheckpointStorageError, CheckpointTimeoutError):
         raise
     except CheckpointNotFoundError:
-        return None
+        # A save that failed, or a deletion that was cut short, leaves an empty folder.
+        is_empty = not store.list() and root.size(name) is None
+        return SavedStep(step, "unfinished") if is_empty else None
     except CheckpointingException:
         return SavedStep(step, "damaged")
-    is_marked = any(store.size(name) is not None for name in (METADATA, MARKER))
+    is_marked = any(store.size(file) is not None for file in (METADATA, MARKER))
     return SavedStep(step, "damaged" if is_marked else "unfinished", {}, folder_time(folders[-1]))
