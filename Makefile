@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench stress
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/demo/run.py
@@ -17,7 +17,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
+	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py
+
+stress: $(VENV)/.dev
+	$(BIN)/python -m tests.stress $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

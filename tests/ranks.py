@@ -72,6 +72,10 @@ class Ranks:
         for connection in self._connections:
             connection.send_bytes(pickle.dumps((function, args, kwargs)))
 
+    def has_replied(self, rank, patience=0):
+        """Or has died."""
+        return self._connections[rank].poll(patience)
+
     def collect(self, deadline=90):
         """For each rank (True, result), (False, (exception, traceback)) or (False, DIED)."""
         end = time.monotonic() + deadline

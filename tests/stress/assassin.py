@@ -1,0 +1,109 @@
+"""Runs inside a rank: follows the phases of its saves, and sends a SIGKILL during one of them."""
+
+import functools
+import json
+import mmap
+import os
+import signal
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+from dist_ckpt.asynchronous import process
+from dist_ckpt.asynchronous.call import SaveCall
+from dist_ckpt.asynchronous.snapshot import Snapshot
+from dist_ckpt.engine.publishing import Publisher
+from dist_ckpt.engine.saving import Save
+from dist_ckpt.training.run_folder import RunFolder
+
+# Background work overlaps the next save, so several of these can be under way at once.
+PHASES = {
+    "committing": [(Publisher, "commit")],
+    "retention": [(RunFolder, "prune")],
+    "claiming": [(Save, "claim")],
+    "staging": [(Snapshot, "__init__")],
+    "writing": [(Save, "write"), (SaveCall, "_work")],
+    "planning": [(Save, "plan")],
+}
+_NOTE_BYTES = 32
+
+
+class Journal:
+    """What the ranks of a job tell the supervisor, in files that outlast them."""
+
+    def __init__(self, folder):
+        self._events, self.kill_note = Path(folder, "events"), Path(folder, "kill")
+
+    def clear(self):
+        self._events.write_bytes(b"")
+        self.kill_note.write_bytes(b" " * _NOTE_BYTES)
+
+    def add(self, kind, value):
+        with open(self._events, "ab", buffering=0) as file:
+            file.write(json.dumps([kind, value]).encode() + b"\n")
+
+    def read(self, kind):
+        lines = self._events.read_text().split("\n")[:-1]
+        return [value for name, value in map(json.loads, lines) if name == kind]
+
+    def phase_of_kill(self):
+        return self.kill_note.read_text().strip()
+
+
+def follow_workers(journal, rank):
+    start = process._start
+
+    def noting_start():
+        running = start()
+        journal.add("worker", [rank, running[0].pid])
+        return running
+
+    process._start = noting_start
+
+
+class Assassin:
+    """Once armed, it waits for `phase` and then for `moment` times that phase's last duration."""
+
+    def __init__(self, journal, phase, moment, durations, victims):
+        self.is_armed = False
+        self._journal, self._phase, self._moment = journal, phase, moment
+        self._durations, self._victims = dict(durations), victims
+        self._active = Counter()
+        self._has_begun = threading.Event()
+        with open(journal.kill_note, "r+b") as file:
+            self._note = mmap.mmap(file.fileno(), 0)
+        for name, places in PHASES.items():
+            for owner, method in places:
+                setattr(owner, method, self._followed(name, getattr(owner, method)))
+        threading.Thread(target=self._strike, daemon=True).start()
+
+    def _followed(self, name, function):
+        @functools.wraps(function)
+        def followed(*args, **kwargs):
+            start = time.monotonic()
+            self._active[name] += 1
+            if self.is_armed and name == self._phase:
+                self._has_begun.set()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._active[name] -= 1
+                self._durations[name] = time.monotonic() - start
+                self._journal.add("duration", [name, self._durations[name]])
+
+        return followed
+
+    def _strike(self):
+        self._has_begun.wait()
+        time.sleep(self._moment * self._durations.get(self._phase, 0.005))
+        while self.is_armed:
+            victims = self._victims()
+            # Nothing from here to the kill blocks, so the note names the phase that it hit.
+            under_way = [name for name in (self._phase, *PHASES) if self._active[name]]
+            if victims and under_way:
+                self._note[:] = under_way[0].ljust(_NOTE_BYTES).encode()
+                for pid in victims:
+                    os.kill(pid, signal.SIGKILL)
+                return
+            time.sleep(0.0005)
