@@ -252,4 +252,6 @@ class DistCheckpointIO(CheckpointIO):
 @cache
 def alone() -> dist.ProcessGroup | None:
     """A group of this process only, which no other process needs to know of."""
-    return dist.ProcessGroup(dist.HashStore(), 0, 1) if dist.is_available() else None
+    if not dist.is_available():
+        return None
+    return dist.ProcessGroup(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]

@@ -61,7 +61,7 @@ def with_leaves(
         leaves.extend(shards_of(key, value, Copies.FIRST))
         return {REFERENCE: key}
 
-    state = mapped(state, refer)
+    state = dict(mapped(state, refer))
     return state | {LEAVES: leaves} if leaves else state
 
 
