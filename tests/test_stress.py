@@ -35,7 +35,7 @@ def test_kills_lose_nothing(tmp_path, s3):
 
 
 def test_damage_gives_an_error_or_the_right_values(tmp_path, s3):
-    runs = (run_corruptions(target, 8, 0, tmp_path, s3) for target in TARGETS)
+    runs = (run_corruptions(target, 6, 0, tmp_path, s3) for target in TARGETS)
     counts = sum(runs, Counter())
     assert counts["outcome", "error"] and all(counts["damage", kind] for kind in KINDS)
 

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 import torch.distributed as dist
 
 import dist_ckpt
@@ -22,8 +23,7 @@ from tests.stress.oracle import (
 )
 
 TIMEOUT = 60
-_SAVES_UNTIL_A_RANK_IS_KILLED = 50
-_SAVES_UNTIL_A_WORKER_IS_KILLED = 2
+_MOST_SAVES = 50
 
 
 @dataclass(frozen=True)
@@ -135,24 +135,37 @@ def train(rank, job, pids):
         trainer.resume()
     if job.begins_calmly:
         trainer.save_calmly()
-    dist.barrier()
+    if job.victim == "worker":  # The first write's duration includes the worker's start.
+        trainer.save_calmly()
+    # As a barrier. It also introduces the ranks: an unknown one's death shows only at the timeout.
+    dist_ckpt.AsyncCallsQueue(timeout=TIMEOUT).warm_up()
     if assassin:
         assassin.is_armed = True
     if job.victim == "worker":
-        return _survive_the_worker(trainer, assassin)
-    for _ in range(_SAVES_UNTIL_A_RANK_IS_KILLED if job.victim else 0):
+        return _survive_the_worker(trainer, assassin, job.journal)
+    for _ in range(_MOST_SAVES if job.victim else 0):
         trainer.save()
     return []
 
 
-def _survive_the_worker(trainer, assassin):
+def _survive_the_worker(trainer, assassin, journal):
     errors = []
-    for call in [trainer.save] * _SAVES_UNTIL_A_WORKER_IS_KILLED + [trainer.wait] * 2:
+
+    def attempt(call):
         try:
             call()
         except dist_ckpt.CheckpointingException as error:
             errors.append(str(error))
+
+    for _ in range(_MOST_SAVES):
+        attempt(trainer.save)
+        is_killed = torch.tensor(len(journal.phase_of_kill()))
+        dist.all_reduce(is_killed)
+        if is_killed:
+            break
     if assassin:
         assassin.is_armed = False
+    attempt(trainer.wait)
+    attempt(trainer.wait)  # Two saves may have been in flight.
     trainer.save_calmly()
     return errors
