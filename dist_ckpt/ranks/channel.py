@@ -164,7 +164,11 @@ def channel_for(group: dist.ProcessGroup | None) -> Channel | None:
     if member_of.size() == 1:
         return None
     if member_of not in _channels:
-        _channels[member_of] = Channel(
-            member_of.get_group_store(), member_of.rank(), member_of.size()
-        )
+        _channels[member_of] = Channel(_store_of(member_of), member_of.rank(), member_of.size())
     return _channels[member_of]
+
+
+def _store_of(group: dist.ProcessGroup) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)  # Older torch has no public way.

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from ..errors import CheckpointingException
+from .ballot import Ballot
 from .operation import Operation
 
 _FAILED = 1 << 32  # Added to the count of finished ranks, so one read tells both.
@@ -21,11 +22,10 @@ class Progress:
         self._operation = operation
         self._channel = operation.channel
         self._count = operation.shared_key("finished")
-        self._decision = operation.shared_key("decision")
+        decision = operation.shared_key("decision")
+        self._ballot = Ballot(self._channel, decision, _OUT_OF_STEP) if self._channel else None
         self._arrived = operation.shared_key("arrived")
         self._pulses = operation.shared_key("pulses")
-        self._polls = 0
-        self._seen = b""
         self._last_look = self._last_pulse = time.monotonic()
         self._finished_at = self._last_roll_call = float("inf")
 
@@ -62,27 +62,13 @@ class Progress:
 
     def poll(self, finished_here: bool) -> bool:
         """The answer to every rank's n-th poll is the same: the first to get there decides it."""
-        if self._channel is None:
+        if self._channel is None or self._ballot is None:
             return finished_here
-        self._polls += 1
         if finished_here:
             due = self._channel.add(self._count, 0) >= self._channel.size or self._is_hopeless()
         else:
             due = self.is_lost()  # Which spares most polls a trip to the store.
-        proposal = b"%c%d" % (b"Y" if due else b"N", self._polls)
-        while True:
-            # The key holds the latest poll that was decided; all polls before it got a no.
-            undecided = not self._seen or (
-                self._seen.startswith(b"N") and int(self._seen[1:]) < self._polls
-            )
-            self._seen = self._channel.swap(
-                self._decision, self._seen, proposal if undecided else self._seen
-            )
-            polls_to_go = int(self._seen[1:]) - self._polls
-            if self._seen.startswith(b"Y"):
-                return not 0 < polls_to_go <= _OUT_OF_STEP
-            if polls_to_go >= 0:
-                return False
+        return self._ballot.ask(due)
 
     def await_all(self, seconds: float) -> None:
         if self._channel:

@@ -100,5 +100,6 @@ def encode_dcp_metadata(
         entries += (names[key], tensor % (properties(dtype), size(shape), list_of(chunks[key])))
 
     about = save % (pickle.NONE, opcodes.string(folder), pickle.NONE, pickle.EMPTY_LIST)
-    body = root % (dict_of(entries), pickle.NONE, dict_of(places), about, opcodes.string("1.0.0"))
+    paths = pickle.EMPTY_DICT  # Older releases of dcp_to_torch_save fail on None.
+    body = root % (dict_of(entries), paths, dict_of(places), about, opcodes.string("1.0.0"))
     return b"".join([opcodes.START, *memo.definitions, body, pickle.STOP])
