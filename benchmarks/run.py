@@ -49,7 +49,7 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", help="where to write; by default the temporary directory")
-    parser.add_argument("--rounds", type=int, default=5, help="rounds after one of warm-up")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds after one of warm-up")
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))

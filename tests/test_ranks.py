@@ -1,6 +1,7 @@
 """Failures, absences and deaths of ranks end alike on all of them."""
 
 import os
+import pickle
 import threading
 import time
 from unittest import mock
@@ -11,9 +12,10 @@ import torch.distributed as dist
 
 import dist_ckpt
 from dist_ckpt import CheckpointingException, CheckpointStorageError, CheckpointTimeoutError
+from dist_ckpt.ranks.channel import Channel
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from dist_ckpt.testing.samples import model_state
-from tests.helpers import folders, loads_as, save_step, stored_step, whole
+from tests.helpers import folders, loads_as, part, save_step, stored_step, whole
 from tests.ranks import DIED, Ranks
 
 
@@ -96,6 +98,7 @@ def test_ranks_that_disagree_are_told(ranks, path, how, expected):
 
 def save_without(rank, path, absent, late):
     message = None
+    dist.barrier()  # So that no other rank is late.
     if rank == absent and late:
         dist.barrier()
     if rank != absent or late:
@@ -119,6 +122,45 @@ def test_an_absent_rank_is_named_and_the_next_call_works(path, absent, first_cal
         assert not dist_ckpt.check_is_distributed_checkpoint(path / "failed")
         world.run(save_as, 3, path / "next", 1, timeout=20)
     assert stored_step(path / "next") == 1
+
+
+def skip_one_save(rank, path):
+    save_step(rank, 2, path, 0)
+    if rank == 0:
+        with pytest.raises(CheckpointTimeoutError):
+            save_step(rank, 2, path, 1, timeout=0.5)
+    dist.barrier()
+    if rank == 1:  # It is taken for a latecomer to the save that it skipped.
+        with pytest.raises(CheckpointTimeoutError):
+            save_step(rank, 2, path, 2)
+    save_step(rank, 2, path, 2 + rank)
+
+
+def test_a_rank_that_fell_one_call_behind_does_not_mix_two_steps(path):
+    with Ranks(2) as world:
+        assert "different steps" in world.fail(CheckpointingException, skip_one_save, path)
+    assert stored_step(path) == 0
+
+
+def planning_traffic(rank, path, count):
+    """The bytes that this rank sends in a repeated save, up to the start of writing."""
+    state = {n: part(f"w{n}", (2, 2), 0, rank, 2) for n in range(count)}
+    dist_ckpt.save(state, path)
+    sent, put = [], Channel.put
+
+    def counting_put(self, key, value):
+        if not (isinstance(value, tuple) and value[0] == "writing"):
+            sent.append(len(pickle.dumps(value)))
+        return put(self, key, value)
+
+    with mock.patch.object(Channel, "put", counting_put):
+        dist_ckpt.save(state, path)
+    return sum(sent)
+
+
+def test_planning_a_repeated_save_costs_the_same_for_any_number_of_tensors(ranks, path):
+    few, many = (ranks(2).run(planning_traffic, path, count) for count in (1, 500))
+    assert few == many and 0 < max(many) < 2000
 
 
 class Dying(TorchDistSaveShardedStrategy):

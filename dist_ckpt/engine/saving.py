@@ -35,6 +35,7 @@ from .share import Share, Written
 WRITING = "writing"
 
 _plans = PlanCache()
+_known_to_differ: set[str] = set()  # The plain values that earlier saves have warned of.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +105,8 @@ class Save:
             self.rank_plan = offers[plan_id] if plan_id else self._plan_anew(contents)
             if common_differs:
                 operation.exchange("comparing plain values", lambda: fingerprints, self._warn)
+            if operation.channel and self.options.validate:
+                operation.channel.may_be_out_of_step = False
             if self.options.check_replicas:
                 compare_whole(operation, contents, self.rank_plan.comparisons)
             elif self.rank_plan.samples is not None:
@@ -253,6 +256,13 @@ class Save:
                 if first.get(key) != own.get(key):
                     ranks_by_key[key].append(rank)
         keys = [f"state{key} ({name_ranks(ranks)})" for key, ranks in ranks_by_key.items()]
+        channel = self.operation.channel
+        if channel and channel.may_be_out_of_step and ranks_by_key.keys() - _known_to_differ:
+            raise CheckpointingException(
+                f"A rank missed an earlier call, and now plain values differ: {abridge(keys)}. "
+                "The ranks seem to be saving different steps; restart the job"
+            )
+        _known_to_differ.update(ranks_by_key)
         self._warnings.append(
             f"Plain values differ from rank 0's, which alone are stored: {abridge(keys, 30)}. "
             "Wrap per-rank values in PerRank or ShardedObject"

@@ -32,6 +32,8 @@ class Channel:
         self.rank = rank
         self.size = size
         self.calls = 0
+        # A rank that skipped a call cannot always be told from one that came late to it.
+        self.may_be_out_of_step = False
         self._store = store
         self._nonce = uuid.uuid4().hex
         self._prefix = f"dist_ckpt/{self._nonce}/" if rank == 0 else None

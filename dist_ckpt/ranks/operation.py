@@ -119,6 +119,8 @@ class Operation:
             while self._skipped_that_call(decision):
                 self._take_next_number()
                 decision = self._play_round(self._channel, phase, outcome, conclude)
+            if isinstance(decision, _Failure) and decision.absent and self._round == 0:
+                self._channel.may_be_out_of_step = True
         self._round += 1
         if isinstance(decision, _Failure):
             self._failure = decision
