@@ -74,6 +74,7 @@ def measure(contenders: dict[str, Contender], state: State, root: Path, rounds: 
     contenders = {name: own for name, own in contenders.items() if name != "floor"}
     folder = root / "asynchronous"
     for number in range(rounds + 1):
+        copy_all(warm, state)  # A peer's fork leaves page faults to the next write.
         undisturbed_step()  # So that the copy starts as the saves do, after some training.
         dist.barrier()
         results.add("stall (ms)", "floor", seconds_of(partial(copy_all, warm, state))[0] * 1000)

@@ -46,11 +46,14 @@ def why_not_dense(tensor: torch.Tensor) -> str | None:
     return None
 
 
+def is_raw(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's own memory is its values in row-major order on the CPU."""
+    is_plain = type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.is_contiguous()
+    return is_plain and not (tensor.is_conj() or tensor.is_neg())
+
+
 def raw_memory(tensor: torch.Tensor) -> memoryview | None:
-    """The tensor's own memory, if that is its values in row-major order on the CPU."""
-    if not (type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.is_contiguous()):
-        return None
-    if tensor.is_conj() or tensor.is_neg():
+    if not is_raw(tensor):
         return None
     # Not through numpy(), which would make the storage non-resizable for good and break FSDP.
     array: Any = _byte_array(tensor.nbytes).from_address(tensor.data_ptr())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -14,9 +15,10 @@ import torch
 from ..engine.contents import Contents, TensorPart
 from ..engine.saving import Save
 from ..errors import CheckpointingException
-from ..memory import copy_values
+from ..memory import copy_values, is_raw
 from ..planning.layout import OBJECT, Layout
 from ..planning.plan import RankPlan
+from ..planning.writers import Assignment
 from ..storage.store import Bytes
 from .buffers import Buffer, pool
 from .shipment import Shipment, TensorRow
@@ -28,7 +30,7 @@ _LARGE_COPY_BYTES = 1 << 20
 class _Arrangement(NamedTuple):
     """Where a plan's tensors lie in the buffer."""
 
-    spans: list[tuple[int, int]]
+    spans: dict[tuple[int, int], Assignment]
     rows: bytes
     end: int
 
@@ -40,6 +42,7 @@ def _arrange(plan: RankPlan, layout: Layout) -> _Arrangement:
     if known := dict(_recent).get(plan.plan_id):
         return known
     rows: list[TensorRow] = []
+    spans = {}
     end = 0
     for position, box in plan.writes:
         spec = layout[position]
@@ -47,7 +50,8 @@ def _arrange(plan: RankPlan, layout: Layout) -> _Arrangement:
             start = end + -end % _ALIGNMENT
             end = start + box.volume * spec.itemsize
             rows.append((spec.key, spec.dtype, spec.shape, *box, start, end))
-    arrangement = _Arrangement([row[-2:] for row in rows], pickle.dumps(rows), end)
+            spans[start, end] = Assignment(position, box)
+    arrangement = _Arrangement(spans, pickle.dumps(rows), end)
     _recent.append((plan.plan_id, arrangement))
     return arrangement
 
@@ -69,7 +73,8 @@ class Snapshot:
         self.buffer = pool.acquire(needed, options.max_in_flight, save.operation.timeout)
         self._held = [self.buffer]
         try:
-            self._copy_tensors(contents.tensor_parts(writes), arrangement.spans)
+            rest = self._copy_whole_tensors(contents, arrangement)
+            self._copy_tensors(contents.tensor_parts(list(rest.values())), list(rest))
             self.shipment = Shipment(
                 options.strategy,
                 save.watch.store.address(),
@@ -108,16 +113,31 @@ class Snapshot:
             self._end += len(piece)
         return start, self._end
 
+    def _copy_whole_tensors(
+        self, contents: Contents, arrangement: _Arrangement
+    ) -> dict[tuple[int, int], Assignment]:
+        """Small plain tensors go by address, as views would cost more than the copy.
+
+        Returns what is left.
+        """
+        base = torch.frombuffer(self.buffer.memory, dtype=torch.uint8).data_ptr()
+        rest = {}
+        for (start, end), assignment in arrangement.spans.items():
+            data = contents.whole_data(*assignment)
+            if data is not None and data.nbytes == end - start < _LARGE_COPY_BYTES and is_raw(data):
+                ctypes.memmove(base + start, data.data_ptr(), end - start)
+            else:
+                rest[start, end] = assignment
+        return rest
+
     def _copy_tensors(self, parts: Iterable[TensorPart], spans: Sequence[tuple[int, int]]) -> None:
         memory = self.buffer.memory
         use_threads = torch.get_num_threads() > 1
         on_cuda = defaultdict(list)
         for (_, shard, box), (start, end) in zip(parts, spans, strict=True):
             source = shard.memory(box)
-            if source is not None and end - start < _LARGE_COPY_BYTES:
-                memory[start:end] = source
-                continue
-            if source is not None and not use_threads:  # The same memcpy, but without the GIL.
+            if source is not None and not (use_threads and end - start >= _LARGE_COPY_BYTES):
+                # Unlike an assignment between views, numpy lets go of the GIL.
                 np.copyto(
                     np.frombuffer(memory[start:end], np.uint8), np.frombuffer(source, np.uint8)
                 )

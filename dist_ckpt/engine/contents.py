@@ -86,6 +86,9 @@ class Contents:
                 data = self._shards.leaf(position).data
                 yield TensorPart(spec, self._shards.memory(position, data, spec.box or box), box)
 
+    def whole_data(self, position: int, box: Box) -> torch.Tensor | None:
+        return self._shards.whole_data(position, box)
+
     def tensor_chunks(self, assignments: Sequence[Assignment]) -> list[TensorChunk]:
         chunks = [part.chunk() for part in self.tensor_parts(assignments)]
         for position, box in assignments if self.streamed else ():

@@ -31,10 +31,16 @@ class LocalShards:
                 self._add_object(leaf)
             else:
                 self._add_tensor(leaf)
-            self.leaf_at += [number] * (len(self.layout) - len(self.leaf_at))
+            while len(self.leaf_at) < len(self.layout):
+                self.leaf_at.append(number)
 
     def leaf(self, position: int) -> Any:
         return self.leaves[self.leaf_at[position]]
+
+    def whole_data(self, position: int, box: Box) -> torch.Tensor | None:
+        """The leaf's `data`, if it is just this box."""
+        is_whole = position not in self._flat_starts and box == self.layout[position].box
+        return self.leaves[self.leaf_at[position]].data if is_whole else None
 
     def memory(self, position: int, data: torch.Tensor, box: Box) -> ShardMemory:
         """The part of a leaf's `data` that holds the box at `position`."""

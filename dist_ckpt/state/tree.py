@@ -194,6 +194,11 @@ class StateTree:
         kinds = {_kind_of_class(cls) for cls in set(map(type, values))}
         if kinds <= self._unchanged or id(container) in self._open:
             return None
+        if kinds <= {Kind.TENSOR, Kind.OBJECT}:  # The usual case, without a call for each leaf.
+            keys = container if isinstance(container, dict) else range(len(container))
+            first = len(self.leaves)
+            self.leaves += values
+            return _Branch(container, dict(zip(keys, range(first, len(self.leaves)), strict=True)))
         self._open.add(id(container))
         nodes = ((key, self._scan(value, path, key)) for key, value in entries(container))
         children = {key: node for key, node in nodes if node is not None}
@@ -234,6 +239,10 @@ def _common_part(node: _Node | None, value: Any) -> Any:
         empty = node.node is None and kind_of(node.product) is Kind.CONTAINER
         return ABSENT if empty and not node.product else _common_part(node.node, node.product)
     if not isinstance(node, _Branch):
+        return ABSENT
+    if len(node.children) == len(node.container) and set(map(type, node.children.values())) == {
+        int
+    }:
         return ABSENT
     parts = {
         key: part
