@@ -345,6 +345,14 @@ def test_what_the_checkpoint_lacks_is_never_skipped_silently(path):
         dist_ckpt.load({"ema": state["model"]}, path)
 
 
+def test_state_under_other_names_is_not_taken_for_a_fresh_optimizer(path):
+    state = build("plain", 1)
+    train(state)
+    dist_ckpt.save(state | {"optimizer": state["optimizer"].state_dict()}, path)
+    with pytest.raises(CheckpointLayoutError, match="names none of its parameters"):
+        dist_ckpt.load(build("plain", 2), path)
+
+
 def test_groups_are_matched_by_name_and_not_by_order(path):
     state = build("plain", 1)
     dist_ckpt.save(state, path)

@@ -133,6 +133,8 @@ class OptimizerAdapter:
     ) -> None:
         numbers = {name: n for n, entry in self._parameters.items() for name in entry.names}
         state: dict[int, dict[Any, Any]] = defaultdict(dict)
+        prefix = f"{self._key}.state."
+        has_state = plain.get("state") or any(key.startswith(prefix) for key in stored.tensors)
         for name, own in plain.pop("state", {}).items():
             if name in numbers and own:
                 state[numbers[name]] |= own
@@ -149,6 +151,12 @@ class OptimizerAdapter:
             return stored.note_absent(self._key)
         for number, own in tensors.items():
             state[number] |= own
+        if has_state and self._parameters and not (state or by_number):
+            raise CheckpointLayoutError(
+                f"The stored state of {self._key!r} names none of its parameters, such as "
+                f"{next(iter(numbers))!r}. Load it as it was saved: beside the same modules, or "
+                "as optimizer.state_dict() if it was saved so"
+            )
         for number, entry in self._parameters.items():
             if not (number in by_number or number in state or self._stored_weight(number, stored)):
                 stored.note_absent(f"{self._key}.state.{entry.names[0]}")
