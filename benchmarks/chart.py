@@ -18,7 +18,7 @@ COLOURS = {"floor": "#bbbbbb", "dist_ckpt": "#d1495b"}
 def main(source: str, target: str) -> None:
     figures = json.loads(Path(source).read_text())
     pyplot.rcParams |= {"svg.fonttype": "none", "font.size": 9}
-    figure, grid = pyplot.subplots(len(figures), len(ROWS), figsize=(12, 4.4), squeeze=False)
+    figure, grid = pyplot.subplots(len(figures), len(ROWS), figsize=(12, 4.8), squeeze=False)
     for panels, (title, rows) in zip(grid, figures.items(), strict=True):
         for panel, row in zip(panels, ROWS, strict=True):
             times = {name: ms for name, ms in rows[f"{row} (ms)"].items() if "thread" not in name}
@@ -26,7 +26,7 @@ def main(source: str, target: str) -> None:
             panel.bar_label(
                 panel.barh(list(times), list(times.values()), color=colours), fmt=" %.0f"
             )
-            panel.set(title=f"{row} (ms), {title}", xticks=[], xlim=(0, 1.25 * max(times.values())))
+            panel.set(title=f"{row} (ms)\n{title}", xticks=[], xlim=(0, 1.25 * max(times.values())))
             panel.title.set_fontsize(9)
             panel.invert_yaxis()
             panel.spines[["top", "right", "bottom"]].set_visible(False)

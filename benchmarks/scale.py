@@ -12,7 +12,6 @@ import pickle
 import signal
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -32,6 +31,7 @@ from dist_ckpt.engine.opening import open_checkpoint
 from dist_ckpt.memory import dtype_named
 from dist_ckpt.planning.layout import Layout
 from dist_ckpt.planning.plan import PlanOptions, RankPlan, plan_save
+from dist_ckpt.planning.validation import merge_layouts
 from dist_ckpt.state.shards import LocalShards
 from dist_ckpt.storage.commit import Transaction, write_common
 from dist_ckpt.storage.record import Format, new_folder_name
@@ -111,8 +111,15 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.process_time() - start
 
 
-def imbalance(loads: list[int]) -> float:
-    return 100 * (max(loads) * len(loads) / sum(loads) - 1)
+def least_load(model: str, layouts: list[Layout], loads: list[int]) -> float:
+    """No plan can give the busiest rank less than what it alone holds, or its stage's mean."""
+    alone, stages = [0] * len(layouts), [0] * STAGES[model]
+    for entry in merge_layouts(layouts).values():
+        for box, [(rank, _)] in entry.mains.items():
+            alone[rank] += 0 if box in entry.replicas else box.volume * entry.spec.itemsize
+    for rank, load in enumerate(loads):
+        stages[rank % MODEL_PARALLEL * len(stages) // MODEL_PARALLEL] += load
+    return max(*alone, max(stages) * len(stages) / len(layouts))
 
 
 def measure_ours(model: str, size: int) -> dict[str, float]:
@@ -126,16 +133,14 @@ def measure_ours(model: str, size: int) -> dict[str, float]:
         sum(box.volume * layout[at].itemsize for at, box in plan.writes)
         for layout, plan in zip(layouts, plans, strict=True)
     ]
-    by_stage = defaultdict(list)  # No rank can write what only another pipeline stage holds.
-    for rank, load in enumerate(loads):
-        by_stage[rank % MODEL_PARALLEL * STAGES[model] // MODEL_PARALLEL].append(load)
+    memory = resident_mb("VmHWM") - before
     return {
         "shards": sum(map(len, layouts)),
         "receive (s)": receiving,
         "plan (s)": planning,
-        "memory (MB)": resident_mb("VmHWM") - before,
-        "imbalance in all (%)": imbalance(loads),
-        "imbalance in a stage (%)": max(map(imbalance, by_stage.values())),
+        "memory (MB)": memory,
+        "above the mean (%)": 100 * (max(loads) * size / sum(loads) - 1),
+        "above the least possible (%)": 100 * (max(loads) / least_load(model, layouts, loads) - 1),
         **commit_and_open(layouts, plans, strategy),
     }
 
