@@ -45,6 +45,8 @@ class OptimizerAdapter:
         self._optimizer, self._state, self._key = optimizer, state, key_of(path)
         numbers = [number for group in state["param_groups"] for number in group["params"]]
         self._parameters = dict(zip(numbers, self._name_parameters(modules), strict=True))
+        self._numbers = {name: n for n, entry in self._parameters.items() for name in entry.names}
+        self._state_prefix = f"{self._key}.state."
 
     def for_saving(self) -> Expansion:
         entries = {}
@@ -55,7 +57,7 @@ class OptimizerAdapter:
                 )
             name = self._parameters[number].names[0]
             entries[name] = {
-                kind: shards_of(f"{self._key}.state.{name}.{kind}", value)
+                kind: shards_of(f"{self._state_prefix}{name}.{kind}", value)
                 if isinstance(value, torch.Tensor) and isinstance(kind, str)
                 else value
                 for kind, value in own.items()
@@ -69,10 +71,9 @@ class OptimizerAdapter:
 
     def for_loading(self, stored: Stored) -> Expansion:
         """The checkpoint says what state there is, since a fresh optimizer has none."""
-        numbers = {name: n for n, entry in self._parameters.items() for name in entry.names}
+        numbers, prefix = self._numbers, self._state_prefix
         tensors: dict[int, dict[str, Any]] = defaultdict(dict)
         product = {}
-        prefix = f"{self._key}.state."
         for key, info in stored.tensors.items():
             if key.startswith(prefix) and (found := split_key(key[len(prefix) :], numbers)):
                 number, kind = found
@@ -131,9 +132,8 @@ class OptimizerAdapter:
     def _restore(
         self, plain: dict[Any, Any], tensors: Mapping[int, dict[str, Any]], stored: Stored
     ) -> None:
-        numbers = {name: n for n, entry in self._parameters.items() for name in entry.names}
+        numbers, prefix = self._numbers, self._state_prefix
         state: dict[int, dict[Any, Any]] = defaultdict(dict)
-        prefix = f"{self._key}.state."
         has_state = plain.get("state") or any(key.startswith(prefix) for key in stored.tensors)
         for name, own in plain.pop("state", {}).items():
             if name in numbers and own:
@@ -159,7 +159,7 @@ class OptimizerAdapter:
             )
         for number, entry in self._parameters.items():
             if not (number in by_number or number in state or self._stored_weight(number, stored)):
-                stored.note_absent(f"{self._key}.state.{entry.names[0]}")
+                stored.note_absent(prefix + entry.names[0])
         restored = [
             group | self._stored_settings(position, by_number, groups)
             for position, group in enumerate(self._state["param_groups"])

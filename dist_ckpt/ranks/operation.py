@@ -26,7 +26,7 @@ Reply = TypeVar("Reply")
 
 DEFAULT_TIMEOUT = 1800.0
 _FAREWELL_SECONDS = 10.0
-_ROLL_CALL_SECONDS = 0.5
+ROLL_CALL_SECONDS = 0.5
 _FIRST_MARK = 1 << 32  # Above any count of ranks.
 _MESSAGE_LIMIT = 20_000
 
@@ -206,7 +206,7 @@ class Operation:
         Returns whether all that are alive have left.
         """
         for waited in channel.polls(_FAREWELL_SECONDS if absent is None else 1.0):
-            ended = channel.dead_neighbours() if waited >= _ROLL_CALL_SECONDS else []
+            ended = channel.dead_neighbours() if waited >= ROLL_CALL_SECONDS else []
             count = channel.add(left, 0)
             missing = {*(absent or ()), *(rank for rank in ended if not count & self._mark(rank))}
             if count % _FIRST_MARK + len(missing - {0}) >= self.size - 1:
@@ -310,12 +310,12 @@ class Operation:
 
     def _wait(self, channel: Channel, phase: str, ready: Callable[[], bool]) -> Any:
         """None once `ready`. At the deadline or a rank's death, the verdict that then stands."""
-        next_roll_call = _ROLL_CALL_SECONDS
+        next_roll_call = ROLL_CALL_SECONDS
         for waited in channel.polls(self.timeout):
             if ready():
                 return None
             if waited >= next_roll_call:
-                next_roll_call = waited + _ROLL_CALL_SECONDS
+                next_roll_call = waited + ROLL_CALL_SECONDS
                 if dead := self.dead_ranks():
                     message = f"The process of {name_ranks(dead)} died before or while {phase}"
                     return self._cut_short(channel, CheckpointingException, message, dead)

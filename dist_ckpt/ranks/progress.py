@@ -7,10 +7,9 @@ from contextlib import suppress
 
 from ..errors import CheckpointingException
 from .ballot import Ballot
-from .operation import Operation
+from .operation import ROLL_CALL_SECONDS, Operation
 
 _FAILED = 1 << 32  # Added to the count of finished ranks, so one read tells both.
-_ROLL_CALL_SECONDS = 0.5
 # A program that is ending cannot sit out the whole timeout for a host that has vanished.
 SILENCE_SECONDS = 10.0
 # Ranks that share a training loop are never this many polls apart.
@@ -51,7 +50,7 @@ class Progress:
         Cheap enough to be asked often. The next round tells the cause.
         """
         now = time.monotonic()
-        if self._channel is None or now - self._last_look < _ROLL_CALL_SECONDS:
+        if self._channel is None or now - self._last_look < ROLL_CALL_SECONDS:
             return False
         self._last_look = now
         try:
@@ -109,7 +108,7 @@ class Progress:
     def _is_hopeless(self) -> bool:
         """Whether to stop polling for a rank that is dead or overdue, so that it gets reported."""
         now = time.monotonic()
-        if self._channel is None or now - self._last_roll_call < _ROLL_CALL_SECONDS:
+        if self._channel is None or now - self._last_roll_call < ROLL_CALL_SECONDS:
             return False
         self._last_roll_call = now
         overdue = now - self._finished_at > self._operation.timeout

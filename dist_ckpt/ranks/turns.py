@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..errors import CheckpointingException, CheckpointTimeoutError, name_ranks
-from .operation import Operation
+from .operation import ROLL_CALL_SECONDS, Operation
 
-_ROLL_CALL_SECONDS = 0.5
 _USABLE_SHARE = 0.8  # Of the free memory, since needs are estimates.
 
 
@@ -58,12 +57,12 @@ def taking(turn: Turn | None, operation: Operation) -> Iterator[None]:
     finished = [operation.shared_key(f"turns{host}") for host in range(turn.hosts)][turn.host]
     operation.timeout *= turn.waves  # The first to finish waits for all the others.
     try:
-        next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+        next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
         for _ in channel.polls(operation.timeout):
             if channel.add(finished, 0) >= turn.after:
                 break
             if time.monotonic() >= next_roll_call:
-                next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+                next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
                 if dead := operation.dead_ranks():
                     error = CheckpointingException(f"The process of {name_ranks(dead)} died")
                     operation.abandon(error)
