@@ -20,7 +20,8 @@ BASELINE_STEPS = 20
 
 def copy_all(targets: list[torch.Tensor], state: State) -> None:
     for target, source in zip(targets, state.tensors.values(), strict=True):
-        target.copy_(source)
+        target.copy_(source, non_blocking=True)
+    state.wait()
 
 
 def seconds_of(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -70,7 +71,9 @@ def measure_save(results: Results, name: str, start: Callable[[], IsDone]) -> No
 
 def measure(contenders: dict[str, Contender], state: State, root: Path, rounds: int) -> Results:
     results = Results()
-    warm = [tensor.clone() for tensor in state.tensors.values()]
+    warm = [
+        torch.empty(tensor.shape, pin_memory=tensor.is_cuda) for tensor in state.tensors.values()
+    ]
     contenders = {name: own for name, own in contenders.items() if name != "floor"}
     folder = root / "asynchronous"
     for number in range(rounds + 1):

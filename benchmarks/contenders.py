@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 import dist_ckpt
 
 IsDone = Callable[[], bool]
+PINNED_ELEMENTS = 2 << 20
 
 # On import, so that the peers' helper processes are quiet too.
 logging.disable(logging.WARNING)
@@ -60,30 +61,43 @@ class Contender:
 
 
 class Floor(Contender):
-    """One file a rank, without a format or checksums."""
+    """One file a rank, without a format or checksums. A device's bytes pass one pinned buffer."""
+
+    def __init__(self, device: str) -> None:
+        self._pinned = torch.empty(PINNED_ELEMENTS, pin_memory=device == "cuda")
 
     def save(self, state: State, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         with open(folder / str(dist.get_rank()), "wb", buffering=0) as file:
             for tensor in state.tensors.values():
-                file.write(tensor.numpy())
+                if tensor.is_cpu:
+                    file.write(tensor.numpy())
+                    continue
+                for part in tensor.view(-1).split(PINNED_ELEMENTS):
+                    file.write(self._pinned[: len(part)].copy_(part).numpy())
             os.fsync(file.fileno())
 
     def load(self, state: State, folder: Path) -> None:
         with open(folder / str(dist.get_rank()), "rb", buffering=0) as file:
             for tensor in state.tensors.values():
-                file.readinto(tensor.numpy())
+                if tensor.is_cpu:
+                    file.readinto(tensor.numpy())
+                    continue
+                for part in tensor.view(-1).split(PINNED_ELEMENTS):
+                    file.readinto(self._pinned[: len(part)].numpy())
+                    part.copy_(self._pinned[: len(part)])
 
 
 class Ours(Contender):
-    def __init__(self, *, persistent: bool = True) -> None:
+    def __init__(self, device: str, *, persistent: bool = True, overlap: bool = False) -> None:
+        self._overlap = overlap
         self._writer = dist_ckpt.FileSystemAsyncWriter(persistent=persistent)
 
     def save(self, state: State, folder: Path) -> None:
         dist_ckpt.save(state.ours, folder)
 
     def start(self, state: State, folder: Path) -> IsDone:
-        return self._writer.save(state.ours, folder).done
+        return self._writer.save(state.ours, folder, overlap_staging=self._overlap).done
 
     def load(self, state: State, folder: Path) -> None:
         dist_ckpt.load(state.ours, folder)
@@ -96,7 +110,7 @@ class Dcp(Contender):
     """Tuned, it has cached plans, two writer threads, and in the background a checkpoint process
     and reused shared memory."""
 
-    def __init__(self, *, tuned: bool) -> None:
+    def __init__(self, device: str, *, tuned: bool) -> None:
         self._threads = 2 if tuned else 1
         self._options: dict[str, Any] = {}
         # Its background thread makes collectives, which must not mix with the trainer's.
@@ -104,10 +118,10 @@ class Dcp(Contender):
         if tuned:
             self._options["planner"] = dcp.DefaultSavePlanner(enable_plan_caching=True)
             staging = StagingOptions(
-                use_pinned_memory=False,
+                use_pinned_memory=device == "cuda",
                 use_shared_memory=True,
                 use_async_staging=False,
-                use_non_blocking_copy=False,
+                use_non_blocking_copy=device == "cuda",
             )
             self._background["async_checkpointer_type"] = AsyncCheckpointerType.PROCESS
             self._background["async_stager"] = DefaultStager(staging)
@@ -133,10 +147,10 @@ class Dcp(Contender):
 class Megatron(Contender):
     """With its cached metadata, and in the background its forked writer."""
 
-    def __init__(self) -> None:
-        # It makes these two calls even if all data is on the CPU.
-        torch.cuda.synchronize = lambda *args, **kwargs: None
-        torch.cuda.current_device = lambda: "cpu"
+    def __init__(self, device: str) -> None:
+        if device == "cpu":  # It makes these two calls even so.
+            torch.cuda.synchronize = lambda *args, **kwargs: None
+            torch.cuda.current_device = lambda: "cpu"
         from megatron.core import dist_checkpointing
         from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
         from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
@@ -168,7 +182,7 @@ class Megatron(Contender):
 
 
 class TorchSnapshot(Contender):
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
         import torchsnapshot
 
         self._api, self._thread = torchsnapshot, ThreadPoolExecutor(1)
@@ -197,7 +211,9 @@ def _torch_sharded(tensor: torch.Tensor, axis: int) -> Any:
 
     shape, size = list(tensor.shape), dist.get_world_size()
     parts = [
-        torch_sharded.ShardMetadata(along(rank * shape[axis], [0, 0]), shape, f"rank:{rank}/cpu")
+        torch_sharded.ShardMetadata(
+            along(rank * shape[axis], [0, 0]), shape, f"rank:{rank}/{tensor.device}"
+        )
         for rank in range(size)
     ]
     whole = torch_sharded.ShardedTensorMetadata(
@@ -209,10 +225,11 @@ def _torch_sharded(tensor: torch.Tensor, axis: int) -> Any:
     return torch_sharded.ShardedTensor._init_from_local_shards_and_global_metadata(own, whole)
 
 
-CONTENDERS: dict[str, Callable[[], Contender]] = {
+CONTENDERS: dict[str, Callable[[str], Contender]] = {
     "floor": Floor,
     "dist_ckpt": Ours,
     "dist_ckpt thread": partial(Ours, persistent=False),
+    "dist_ckpt overlap": partial(Ours, overlap=True),
     "DCP": partial(Dcp, tuned=False),
     "DCP tuned": partial(Dcp, tuned=True),
     "Megatron": Megatron,

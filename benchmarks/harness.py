@@ -37,7 +37,7 @@ class State:
     """This rank's part of every tensor, cut along `axis`, in the forms that both libraries take."""
 
     def __init__(self, shapes: Shapes, mesh: DeviceMesh, axis: int) -> None:
-        self._shapes, self.axis = shapes, axis
+        self._shapes, self.axis, self.device = shapes, axis, mesh.device_type
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self.tensors = {key: self._expected(n, key) for n, key in enumerate(shapes)}
         self.ours = {
@@ -52,6 +52,10 @@ class State:
     def clear(self) -> None:
         for tensor in self.tensors.values():
             tensor.zero_()
+        self.wait()
+
+    def wait(self) -> None:
+        torch.get_device_module(self.device).synchronize()
 
     def check(self) -> None:
         for number, (key, tensor) in enumerate(self.tensors.items()):
@@ -61,7 +65,7 @@ class State:
     def _expected(self, number: int, key: str) -> torch.Tensor:
         indices = [torch.arange(length, dtype=torch.float32) for length in self._shapes[key]]
         indices[self.axis] = indices[self.axis].chunk(self._size)[self._rank]
-        return indices[0][:, None] * 1.37 + indices[1] / 1024 + number
+        return (indices[0][:, None] * 1.37 + indices[1] / 1024 + number).to(self.device)
 
 
 def slowest(value: float) -> float:

@@ -26,14 +26,14 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
     torch.set_num_threads(1)
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     dist.init_process_group("gloo", rank=rank, world_size=RANKS)
-    mesh = init_device_mesh("cpu", (RANKS,))
+    mesh = init_device_mesh(arguments.device, (RANKS,))
     figures: dict[str, dict[str, dict[str, float]]] = {}
     for size in arguments.states:
         shapes = STATES[size](arguments.times)
         title = f"{len(shapes)} tensors, {sum(a * b * 4 for a, b in shapes.values()) / 1e6:.0f} MB"
         rows = State(shapes, mesh, axis=0)
         for part in arguments.parts:
-            contenders = {name: CONTENDERS[name]() for name in arguments.contenders}
+            contenders = {name: CONTENDERS[name](arguments.device) for name in arguments.contenders}
             if part == "sync":
                 columns = State(shapes, mesh, axis=1)
                 results = synchronous.measure(contenders, rows, columns, root, arguments.rounds)
@@ -49,6 +49,7 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", help="where to write; by default the temporary directory")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of the tensors")
     parser.add_argument("--rounds", type=int, default=3, help="rounds after one of warm-up")
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -56,6 +57,8 @@ def main() -> None:
     parser.add_argument("--times", type=int, default=1, help="multiplies the bytes or the tensors")
     parser.add_argument("--json", help="where to write the medians, for chart.py")
     arguments = parser.parse_args()
+    if arguments.device == "cpu" and "dist_ckpt overlap" in arguments.contenders:
+        arguments.contenders.remove("dist_ckpt overlap")  # Only a device copies by itself.
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]

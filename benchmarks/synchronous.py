@@ -19,13 +19,18 @@ def drop_from_cache(folder: Path) -> None:
         os.close(descriptor)
 
 
+def load(contender: Contender, state: State, folder: Path) -> None:
+    contender.load(state, folder)
+    state.wait()
+
+
 def measure(
     contenders: dict[str, Contender], rows: State, columns: State, root: Path, rounds: int
 ) -> Results:
     results, folder = Results(), root / "synchronous"
     for _ in range(rounds + 1):
         for name, contender in contenders.items():
-            if name == "dist_ckpt thread":
+            if name in ("dist_ckpt thread", "dist_ckpt overlap"):
                 continue
             results.time("save", name, partial(contender.save, rows, folder))
             loads = {"load": rows, "resharded load": columns, "cold load": rows}
@@ -35,7 +40,7 @@ def measure(
                 if row == "cold load":
                     drop_from_cache(folder)
                 state.clear()
-                results.time(row, name, partial(contender.load, state, folder))
+                results.time(row, name, partial(load, contender, state, folder))
                 state.check()
             remove(folder)
     return results
