@@ -1,6 +1,7 @@
 """CheckpointManager: intervals, retention, restoring, failures and signals."""
 
 import errno
+import multiprocessing
 import os
 import signal
 import time
@@ -132,6 +133,52 @@ def test_only_our_committed_checkpoints_count_and_only_our_files_go(path):
     assert all((path / name).exists() for name in ("notes.txt", "step-x/file", "step-007/file"))
 
 
+def test_a_step_that_is_a_link_loses_only_the_link(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    run(0, 1, old, [100])
+    new.mkdir()
+    (new / "step-100").symlink_to(old / "step-100")
+    assert restored_step(0, 1, new) == 100
+    run(0, 1, new, [101], keep_last=1)
+    assert steps_in(new) == [101] and restored_step(0, 1, old) == 100
+
+
+def test_the_rest_of_an_abandoned_run_displaces_nothing_and_is_not_resumed_silently(path):
+    run(0, 1, path, [100, 200, 300])
+    with CheckpointManager(path, keep_last=3, asynchronous=False) as manager:
+        manager.restore(blank(model_state(0, 1)), step=100)
+        manager.save(150, model_state(0, 1, 150))
+        step, [warning] = warnings_of(restored_step, 0, 1, path)
+        assert step == 300 and "Step 150 was saved more recently" in warning
+        manager.save(310, model_state(0, 1, 310))
+    assert steps_in(path) == [100, 150, 200, 300, 310]
+
+
+def test_saving_a_step_again_keeps_its_metrics(path):
+    options = {"keep_best": 1, "best_metric": "loss", "asynchronous": False}
+    with CheckpointManager(path, **options) as manager:
+        manager.save(1, {}, metrics={"loss": torch.tensor(0.5)})
+        manager.save(1, {}, force=True)
+    with CheckpointManager(path, **options) as manager:
+        manager.save(manager.restore({}), {}, force=True)
+        manager.save(2, {}, metrics={"loss": 4.0})
+    assert [saved.metrics for saved in RunFolder(path).scan()] == [{"loss": 0.5}, {"loss": 4.0}]
+
+
+def test_a_misspelt_metric_is_named_at_the_first_save(path):
+    with CheckpointManager(path, keep_best=1, best_metric="val_loss", persistent=False) as manager:
+        _, [warning] = warnings_of(manager.save, 1, {}, metrics={"val/loss": 1.0})
+    assert "['val/loss'], but not 'val_loss'" in warning
+
+
+def test_both_the_managers_and_one_saves_on_stats_are_called(path):
+    every, once = [], []
+    with CheckpointManager(path, on_stats=every.append, persistent=False) as manager:
+        manager.save(1, {}, on_stats=once.append)
+        manager.save(2, {})
+    assert len(every) == 2 and once == every[:1]
+
+
 def save_until_the_disk_fills(rank, root, **options):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -253,6 +300,29 @@ def test_a_sigterm_after_the_last_save_is_passed_on(path):
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert received == [[1]]
+
+
+def catch_preemption(rank, root):
+    with CheckpointManager(root, save_on_sigterm=True, asynchronous=False) as manager:
+        if rank:
+            signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(Preempted):
+            manager.save(1, {})
+    return "alive"
+
+
+def test_a_sigterm_that_was_answered_is_not_passed_on(ranks, path):
+    assert ranks(2).run(catch_preemption, path) == ["alive"] * 2
+
+
+def test_a_forked_child_still_dies_of_sigterm(path):
+    with CheckpointManager(path, save_on_sigterm=True, asynchronous=False):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+        child.start()
+        child.terminate()
+        child.join()
+        assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    assert child.exitcode == -signal.SIGTERM
 
 
 def test_an_exception_in_the_block_survives_and_the_save_is_committed(path):

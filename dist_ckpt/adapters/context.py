@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,8 @@ class Stored:
     tolerates_absence: bool
     unexpected: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
+    owners: set[str] = field(default_factory=set)  # The keys of the objects that are restored.
+    aliases: set[str] = field(default_factory=set)  # Other names of tied parameters.
 
     def holds_plain_tensor(self, path: Path) -> bool:
         """As a checkpoint does that was given a module's state dict and not the module."""
@@ -37,6 +39,14 @@ class Stored:
                 f'The checkpoint holds nothing for {key!r}; strict="log_unexpected" skips it'
             )
         self.unexpected.add(key)
+
+
+def unrestored_tensors(
+    stored: Iterable[str], owners: Collection[str], requested: Collection[str]
+) -> list[str]:
+    """The stored tensors of restored objects that no rank has a place for."""
+    prefixes = tuple(f"{owner}." for owner in owners)
+    return [key for key in stored if key not in requested and key.startswith(prefixes)]
 
 
 def key_of(path: Path) -> str:

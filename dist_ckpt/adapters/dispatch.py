@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from ..planning.layout import Copies
-from ..state.tree import ABSENT, Expansion, Kind, Path, entries, is_dtensor, kind_of
+from ..state.tree import ABSENT, Expansion, Kind, Path, entries, is_dtensor, kind_of, kinds_in
 from .context import Stored, key_of, shards_of
 from .modules import ModuleAdapter
+from .nested_state import lift_dtensors
 from .optimizers import OptimizerAdapter, is_standard
 from .per_rank import PerRank, expand_per_rank
 
@@ -25,6 +26,8 @@ class Adapters:
     ) -> None:
         self.is_loading = stored is not None
         self._state, self._rank, self._size, self._stored = state, rank, size, stored
+        # The dicts in what is being saved that have an entry for each layer or parameter.
+        self.tables: dict[Path, dict[str, Any]] = {}
 
     def expand(self, value: Any, path: Path) -> Expansion | None:
         """None for a plain tensor that the checkpoint does not hold under a key."""
@@ -35,12 +38,15 @@ class Adapters:
             return Expansion(shards_of(key, value, Copies.FIRST), lambda _: value)
         if isinstance(value, PerRank):
             return expand_per_rank(value, key, self._rank, self._size, stored)
+        if stored:
+            stored.owners.add(key)
         if isinstance(value, nn.Module):
-            return (self._modules.get(path) or ModuleAdapter(value, path, stored)).expand()
+            expansion = (self._modules.get(path) or ModuleAdapter(value, path, stored)).expand()
+            self.tables[path] = expansion.product
+            return expansion
         state = value.state_dict()
         if isinstance(value, torch.optim.Optimizer) and is_standard(state):
-            adapter = OptimizerAdapter(value, state, path, list(self._modules.values()))
-            return adapter.for_loading(stored) if stored else adapter.for_saving()
+            return self._expand_optimizer(value, state, path)
 
         def restore(loaded: Any) -> Any:
             if loaded is not ABSENT:
@@ -50,6 +56,23 @@ class Adapters:
             return value
 
         return Expansion(state, restore)
+
+    def _expand_optimizer(
+        self, optimizer: torch.optim.Optimizer, state: dict[str, Any], path: Path
+    ) -> Expansion:
+        state = state | {"state": {n: lift_dtensors(own) for n, own in state["state"].items()}}
+        adapter = OptimizerAdapter(optimizer, state, path, list(self._modules.values()))
+        if self._stored is None:
+            expansion = adapter.for_saving()
+            self.tables[(*path, "state")] = expansion.product["state"]
+            return expansion
+        product, restore = adapter.for_loading(self._stored)
+        extras = {
+            name: value
+            for name, value in state.items()
+            if name not in ("state", "param_groups") and kinds_in(value) - {Kind.PLAIN, Kind.BARE}
+        }
+        return Expansion(product | extras, restore)
 
     @cached_property
     def _modules(self) -> dict[Path, ModuleAdapter]:

@@ -78,6 +78,10 @@ class ModuleAdapter:
                 copies = Copies.EQUAL if name in ties else Copies.FIRST
                 product[name] = shards_of(key, value, copies)
 
+        if stored:
+            tied = (name for name, tie in ties.items() if len(tie) > 1)
+            stored.aliases.update(self._prefix + name for name in tied)
+
         def restore(loaded: Any) -> nn.Module:
             for original in plain:
                 if loaded is not ABSENT and names[original] in loaded:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import CheckpointLayoutError, abridge
-from ..memory import dtype_named
+from ..memory import dtype_name, dtype_named
 from ..planning.layout import TensorInfo
-from ..state.tree import ABSENT, Expansion, Path
+from ..state.tree import ABSENT, Expansion, Path, follow, mapped
 from .context import Stored, key_of, shards_of
 from .modules import ModuleAdapter, without_wrapper_attributes
+from .nested_state import lower_dtensors
 
 _NAME_LISTS = ("params", "param_names")
 
@@ -47,6 +48,12 @@ class OptimizerAdapter:
         self._parameters = dict(zip(numbers, self._name_parameters(modules), strict=True))
         self._numbers = {name: n for n, entry in self._parameters.items() for name in entry.names}
         self._state_prefix = f"{self._key}.state."
+        for tensor, names, _ in self._parameters.values():
+            if self._parameters[self._numbers[names[0]]].tensor is not tensor:
+                raise CheckpointLayoutError(
+                    f"Several parameters of {self._key!r} are named {names[0]!r}. Put their "
+                    "modules in the same state dict, or give named_parameters() a prefix"
+                )
 
     def for_saving(self) -> Expansion:
         entries = {}
@@ -164,19 +171,31 @@ class OptimizerAdapter:
             group | self._stored_settings(position, by_number, groups)
             for position, group in enumerate(self._state["param_groups"])
         ]
+        nested = {number: lower_dtensors(own) for number, own in state.items()}
         self._optimizer.load_state_dict(
-            self._state | plain | {"state": dict(state), "param_groups": restored}
+            self._state | plain | {"state": nested, "param_groups": restored}
         )
-        # load_state_dict casts all state to the parameter's dtype, which would alter values.
-        for number, own in tensors.items():
-            live = self._optimizer.state.get(self._parameters[number].tensor, {})
-            for kind, tensor in own.items():
-                if (
-                    kind != "step"
-                    and getattr(live.get(kind), "dtype", tensor.dtype) != tensor.dtype
-                ):
-                    live[kind] = tensor
+        for number, own in nested.items():
+            self._undo_casts(number, own, tensors.get(number, {}).values(), stored)
         return None
+
+    def _undo_casts(
+        self, number: int, loaded: dict[Any, Any], requested: Iterable[Any], stored: Stored
+    ) -> None:
+        """load_state_dict casts all state to the parameter's dtype, which would alter values."""
+        weight, settled = self._stored_weight(number, stored), set(map(id, requested))
+
+        def as_loaded(value: Any, path: Path) -> Any:
+            tensor = follow(loaded, path) if isinstance(value, torch.Tensor) else None
+            if not isinstance(tensor, torch.Tensor) or tensor.dtype == value.dtype:
+                return value
+            follows_parameter = weight is not None and weight.dtype == dtype_name(tensor.dtype)
+            if path[-1] == "step" or (follows_parameter and id(tensor) not in settled):
+                return value
+            return tensor.to(value.device)
+
+        live = self._optimizer.state.get(self._parameters[number].tensor, {})
+        live.update(mapped(live, as_loaded))
 
     def _stored_settings(
         self, position: int, by_number: Mapping[int, dict[str, Any]], groups: Sequence[Any]

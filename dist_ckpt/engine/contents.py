@@ -19,7 +19,7 @@ from ..serialization.encoding import Encoded, encode, encode_as_loaded
 from ..serialization.fingerprint import digest, fingerprint
 from ..state.leaves import StateDict, StreamedTensor
 from ..state.shards import LocalShards
-from ..state.tree import StateTree
+from ..state.tree import Path, StateTree, follow
 from ..storage.record import OWNER_MEMBER
 from ..storage.store import Bytes
 
@@ -52,7 +52,9 @@ class Contents:
         replicas_may_write: bool,
         keep_placeholders: bool = False,
     ) -> None:
-        tree = StateTree(state, Adapters(state, rank, size))
+        adapters = Adapters(state, rank, size)
+        self._tree = tree = StateTree(state, adapters)
+        self._tables, self._content_metadata = adapters.tables, content_metadata
         self._shards = LocalShards(tree.leaves)
         self.layout = self._shards.layout
         self.tensors: list[torch.Tensor] = []
@@ -78,6 +80,26 @@ class Contents:
                 self.tensors.append(data)
         self.common = _with_content_metadata(tree.common(), content_metadata)
         self._encoded_common = pickled(self.common, "state") if rank == 0 else None
+
+    def layer_values(self) -> dict[Path, Any]:
+        """The plain values that belong to one layer or parameter, such as an int for its step."""
+        tables = ((path, follow(self.common, path)) for path in self._tables)
+        return {
+            (*path, name): value
+            for path, table in tables
+            if isinstance(table, dict)
+            for name, value in table.items()
+        }
+
+    def can_adopt(self, path: Path) -> bool:
+        return path[:-1] in self._tables and path[-1] not in self._tables[path[:-1]]
+
+    def adopt(self, layer_values: Mapping[Path, Any]) -> None:
+        """On the first rank: store these values of other ranks too."""
+        for path, value in layer_values.items():
+            self._tables[path[:-1]][path[-1]] = value
+        self.common = _with_content_metadata(self._tree.common(), self._content_metadata)
+        self._encoded_common = encode(self.common, "state")
 
     def tensor_parts(self, assignments: Sequence[Assignment]) -> Iterator[TensorPart]:
         for position, box in assignments:

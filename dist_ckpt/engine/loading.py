@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from ..adapters.context import Stored
+from ..adapters.context import Stored, unrestored_tensors
 from ..adapters.dispatch import Adapters
-from ..errors import CheckpointingException
+from ..errors import CheckpointingException, abridge
 from ..planning.layout import Layout
 from ..planning.request import MINDING_MISSING, RAISING, StrictHandling
 from ..planning.sharing import Transfers, assign_readers
@@ -49,12 +49,15 @@ class LoadOptions:
 class _Request(NamedTuple):
     layout: Layout
     appetite: Appetite | None
+    owners: set[str]
+    aliases: set[str]
 
 
 class _Orders(NamedTuple):
     missing: set[str]
     turn: Turn | None
     transfers: Transfers
+    warnings: list[str]
 
 
 class Load:
@@ -73,7 +76,7 @@ class Load:
                 "preparing to load", lambda: self._prepare(options()), self._locate
             )
             operation.run("opening the checkpoint", lambda: self._open(located))
-            self.missing, turn, transfers = operation.scatter(
+            self.missing, turn, transfers, self._warnings = operation.scatter(
                 "checking the request", lambda: self._request(state), self._give_orders
             )
         with self._stopwatch.phase("reading"):
@@ -93,7 +96,8 @@ class Load:
 
     @property
     def warnings(self) -> list[str]:
-        return self._filling.warnings + self._stored.warnings + placeholder_warnings(self._decoder)
+        own = self._filling.warnings + self._stored.warnings + placeholder_warnings(self._decoder)
+        return self._warnings + own
 
     def stats(self) -> CheckpointStats:
         return CheckpointStats(
@@ -148,7 +152,9 @@ class Load:
         self._filling = self._watch.run(lambda: Filling(self._checkpoint, shards, options.strict))
         shown = options.validate or options.share_reads or options.strict in MINDING_MISSING
         appetite = self._appetite() if options.ranks_at_once else None
-        return _Request(shards.layout if shown else (), appetite)
+        is_default = options.strict is StrictHandling.ASSUME_OK_UNEXPECTED
+        owners = self._stored.owners if shown and is_default else set()
+        return _Request(shards.layout if shown else (), appetite, owners, self._stored.aliases)
 
     def _appetite(self) -> Appetite:
         common = self._watch.run(lambda: self._checkpoint.store.size(COMMON)) or 0
@@ -173,10 +179,25 @@ class Load:
             # Another library's item has one checksum, so a part of it costs as much as all.
             may_cut = not self._stored.is_foreign
             transfers = assign_readers(layouts, self._stored.tensors, may_cut=may_cut)
+        warnings = self._warn_of_unrestored(requests)
         return [
-            _Orders(missing, turns[rank] if turns else None, own)
+            _Orders(missing, turns[rank] if turns else None, own, warnings)
             for rank, own in enumerate(transfers)
         ]
+
+    def _warn_of_unrestored(self, requests: list[_Request]) -> list[str]:
+        owners = {owner for request in requests for owner in request.owners}
+        if not owners:
+            return []
+        requested = {spec.key for request in requests for spec in request.layout}
+        requested.update(*(request.aliases for request in requests))
+        keys = unrestored_tensors(self._stored.tensors, owners, requested)
+        message = (
+            f"The stored tensors {abridge(keys)} are not restored, since their object "
+            "has no place for them. Let it make them before loading, and pass an optimizer "
+            'itself, not a wrapper. strict="raise_unexpected" allows this silently'
+        )
+        return [message] if keys else []
 
     def _read(self, turn: Turn | None, transfers: Transfers) -> None:
         budget, parts = self.options.memory_budget, own_parts(transfers, self._operation.rank)

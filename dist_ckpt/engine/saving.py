@@ -21,6 +21,7 @@ from ..ranks.operation import Operation
 from ..ranks.progress import Progress
 from ..serialization.fingerprint import fingerprint, fingerprints_by_key
 from ..state.leaves import StateDict
+from ..state.tree import Path
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.record import CLAIM, new_folder_name
 from ..storage.store import MissingFileError
@@ -31,6 +32,7 @@ from .publishing import Publisher
 from .replicas import compare_samples, compare_whole
 from .reporting import CheckpointStats, StatsCallback, Stopwatch, issue_warnings, report_stats
 from .share import Share, Written
+from .stages import collect_layer_values
 
 WRITING = "writing"
 
@@ -60,6 +62,7 @@ class _Report(NamedTuple):
     settings: dict[str, object]
     plan_ids: list[str]
     common_digest: bytes
+    layers_digest: bytes
 
 
 class Save:
@@ -95,16 +98,19 @@ class Save:
                 compared = (self.options.preprocess_common or dict)(contents.common)
                 fingerprints.update(fingerprints_by_key(compared))
             offers.update(_plans.offers(self._plan_context(), contents.layout))
-            return _Report(self._settings(), list(offers), fingerprint(fingerprints))
+            digests = fingerprint(fingerprints), fingerprint(set(contents.layer_values()))
+            return _Report(self._settings(), list(offers), *digests)
 
         with self.stopwatch.phase("planning"):
-            plan_id, common_differs, self.folder = operation.exchange(
+            plan_id, common_differs, layers_differ, self.folder = operation.exchange(
                 "preparing to save", describe, _compare
             )
             self._plan_reused = plan_id is not None
             self.rank_plan = offers[plan_id] if plan_id else self._plan_anew(contents)
+            adopted = collect_layer_values(operation, contents) if layers_differ else []
             if common_differs:
-                operation.exchange("comparing plain values", lambda: fingerprints, self._warn)
+                warn = partial(self._warn, adopted)
+                operation.exchange("comparing plain values", lambda: fingerprints, warn)
             if operation.channel and self.options.validate:
                 operation.channel.may_be_out_of_step = False
             if self.options.check_replicas:
@@ -248,13 +254,16 @@ class Save:
         _plans.remember(context, contents.layout, plan)
         return plan
 
-    def _warn(self, fingerprints: list[dict[str, bytes]]) -> None:
+    def _warn(self, adopted: Sequence[Path], fingerprints: list[dict[str, bytes]]) -> None:
         first = fingerprints[0]
+        stored = tuple("".join(f"[{step!r}]" for step in path) for path in adopted)
         ranks_by_key = defaultdict(list)
         for rank, own in enumerate(fingerprints):
             for key in first | own:
-                if first.get(key) != own.get(key):
+                if first.get(key) != own.get(key) and not key.startswith(stored):
                     ranks_by_key[key].append(rank)
+        if not ranks_by_key:
+            return
         keys = [f"state{key} ({name_ranks(ranks)})" for key, ranks in ranks_by_key.items()]
         channel = self.operation.channel
         if channel and channel.may_be_out_of_step and ranks_by_key.keys() - _known_to_differ:
@@ -290,8 +299,8 @@ class Save:
             ) from None
 
 
-def _compare(reports: list[_Report]) -> tuple[str | None, bool, str]:
-    """The plan that all ranks have cached, if any, whether plain values differ, and the folder."""
+def _compare(reports: list[_Report]) -> tuple[str | None, bool, bool, str]:
+    """The plan that all ranks have cached, if any, whether each digest differs, and the folder."""
     first = reports[0]
     for rank, report in enumerate(reports):
         for name, value in report.settings.items():
@@ -300,5 +309,9 @@ def _compare(reports: list[_Report]) -> tuple[str | None, bool, str]:
                     f"All ranks must save with the same {name}, but rank 0 has "
                     f"{first.settings[name]!r} and rank {rank} has {value!r}"
                 )
-    differs = any(report.common_digest != first.common_digest for report in reports)
-    return agreed_plan([report.plan_ids for report in reports]), differs, new_folder_name()
+    return (
+        agreed_plan([report.plan_ids for report in reports]),
+        any(report.common_digest != first.common_digest for report in reports),
+        any(report.layers_digest != first.layers_digest for report in reports),
+        new_folder_name(),
+    )

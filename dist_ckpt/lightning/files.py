@@ -8,7 +8,7 @@ from pathlib import Path
 from ..api.local import watch_location
 from ..engine.reporting import log
 from ..errors import CheckpointingException, CheckpointStorageError
-from ..storage.commit import delete_saves
+from ..storage.commit import delete_saves, is_link
 from ..storage.location import StorageOptions, open_store
 from ..storage.record import METADATA, current_record, save_folders
 from ..storage.store import Store
@@ -54,8 +54,7 @@ def delete(path: str, options: StorageOptions) -> None:
     store = watch.store
 
     def work() -> None:
-        is_link = not store.is_remote and os.path.islink(store.path(name))
-        if is_link or store.size(name) is not None:
+        if is_link(store, name) or store.size(name) is not None:
             store.delete_file(name)
         elif _holds_our_save(store.within(name)) or not store.list(name):
             delete_saves(store, name)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from ..errors import CheckpointingException
 from ..planning.layout import Copies
 from ..serialization.encoding import encode
 from ..state.leaves import InferredShard
-from ..state.tree import Kind, Path, entries, is_dtensor, kind_of
+from ..state.tree import Kind, Path, is_dtensor, kind_of, mapped
 
 WEIGHTS = "state_dict"
 OPTIMIZERS = "optimizer_states"
@@ -68,19 +67,6 @@ def with_leaves(
 def check_storable(values: dict[str, Any]) -> None:
     """Raise what saving these plain values would raise."""
     encode(mapped(values, _checked), "checkpoint")
-
-
-def mapped(value: Any, visit: Callable[[Any, Path], Any], path: Path = ()) -> Any:
-    """`value` with what `visit` returns for each part. Only containers that change are copied."""
-    result = visit(value, path)
-    if result is not value or kind_of(value) is not Kind.CONTAINER:
-        return result
-    for key, child in entries(value):
-        if (new := mapped(child, visit, (*path, key))) is not child:
-            if result is value:
-                result = list(value) if isinstance(value, tuple) else copy.copy(value)
-            result[key] = new
-    return tuple(result) if isinstance(value, tuple) and result is not value else result
 
 
 def memory_of(tensor: Any) -> tuple[object, ...]:

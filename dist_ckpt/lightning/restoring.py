@@ -19,8 +19,8 @@ from ..errors import CheckpointLayoutError, abridge
 from ..memory import dtype_named
 from ..planning.layout import Copies, TensorInfo
 from ..state.leaves import InferredShard
-from ..state.tree import Path, is_dtensor
-from .layout import OPTIMIZERS, REFERENCE, WEIGHTS, mapped, memory_of
+from ..state.tree import Path, is_dtensor, mapped
+from .layout import OPTIMIZERS, REFERENCE, WEIGHTS, memory_of
 
 Fill = Callable[[list[InferredShard]], object]
 

@@ -2,26 +2,58 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from .tree import ABSENT, Kind, entries, follow, kind_of
+import torch
+
+from .tree import ABSENT, Kind, entries, follow, kind_of, kinds_in
 
 
-def write_back(given: Any, loaded: Any) -> Any:
-    """`given` with the loaded values in it. Leaves, dicts and lists stay the same objects."""
+def write_back(state: dict[Any, Any], loaded: dict[Any, Any]) -> list[str]:
+    """Leaves, dicts and lists stay the same objects. Returns the entries that were not loaded."""
+    untouched = list(_untouched(state, loaded, "state"))
+    for key, value in loaded.items():
+        state[key] = _merged(state.get(key, ABSENT), value)
+    return untouched
+
+
+def _is_one_value(given: Any) -> bool:
+    """Such a dict is restored as a whole, so a key that was removed does not come back."""
+    return kinds_in(given) <= {Kind.PLAIN}
+
+
+def _untouched(given: Any, loaded: Any, path: str) -> Iterator[str]:
+    for key, child in entries(given):
+        stored, name = follow(loaded, (key,)), f"{path}[{key!r}]"
+        if stored is ABSENT:
+            # Empty containers, which DCP does not store, have no kinds.
+            if kinds_in(child) & {Kind.PLAIN, Kind.BARE}:
+                yield name
+        elif kind_of(child) is Kind.CONTAINER and not _is_one_value(child):
+            yield from _untouched(child, stored, name)
+
+
+def _restored(given: Any, loaded: Any) -> Any:
     kind = kind_of(given)
     if loaded is ABSENT or kind is Kind.ADAPTED or kind is Kind.LOCAL:
         return given
     if kind in (Kind.TENSOR, Kind.OBJECT, Kind.FACTORY):
         given.data = loaded
         return given
+    if isinstance(given, torch.Generator) and isinstance(loaded, torch.Generator):
+        return given.set_state(loaded.get_state()) if given.device == loaded.device else loaded
     if kind is not Kind.CONTAINER or kind_of(loaded) is not Kind.CONTAINER:
         return loaded
     if isinstance(given, dict) != isinstance(loaded, dict):
         return loaded
+    is_replaced = isinstance(given, dict) and _is_one_value(given)
     values = {key: _merged(follow(given, (key,)), value) for key, value in entries(loaded)}
     if isinstance(given, dict):
-        given.update(values)
+        if is_replaced:
+            given.clear()
+        for key, value in values.items():  # A Counter's `update` would add.
+            given[key] = value
     elif isinstance(given, list):
         given[:] = values.values()
     else:
@@ -34,4 +66,4 @@ def _merged(given: Any, loaded: Any) -> Any:
         return loaded
     # A list keeps a gap where the checkpoint lacks a leaf.
     is_gap = loaded is None and kind_of(given) in (Kind.TENSOR, Kind.FACTORY)
-    return given if is_gap else write_back(given, loaded)
+    return given if is_gap else _restored(given, loaded)

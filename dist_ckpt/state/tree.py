@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 
 from ..errors import CheckpointingException, CheckpointLayoutError, describe
-from ..memory import PLAIN_TYPES, copy_values
+from ..memory import PLAIN_TYPES, copy_values, tensor_bytes
 from .leaves import StateDict
 
 ABSENT: Any = object()
@@ -71,6 +71,28 @@ def follow(value: Any, path: Path) -> Any:
         else:
             return ABSENT
     return value
+
+
+def mapped(value: Any, visit: Callable[[Any, Path], Any], path: Path = ()) -> Any:
+    """`value` with what `visit` returns for each part. Only containers that change are copied."""
+    result = visit(value, path)
+    if result is not value or kind_of(value) is not Kind.CONTAINER:
+        return result
+    for key, child in entries(value):
+        if (new := mapped(child, visit, (*path, key))) is not child:
+            if result is value:
+                result = list(value) if isinstance(value, tuple) else copy.copy(value)
+            result[key] = new
+    return tuple(result) if isinstance(value, tuple) and result is not value else result
+
+
+def kinds_in(value: Any, parents: frozenset[int] = frozenset()) -> set[Kind]:
+    """The kinds of all that a nested value holds, other than containers."""
+    if kind_of(value) is not Kind.CONTAINER:
+        return {kind_of(value)}
+    inner = parents | {id(value)}
+    children = (child for _, child in entries(value) if id(child) not in inner)
+    return {kind for child in children for kind in kinds_in(child, inner)}
 
 
 def sharded_leaves(value: Any) -> Iterator[Any]:
@@ -139,6 +161,7 @@ class StateTree:
             {Kind.PLAIN} if adapter and adapter.is_loading else {Kind.PLAIN, Kind.BARE}
         )
         self._bare: list[tuple[Path, torch.Tensor]] = []
+        self._aliases: list[tuple[Any, Any, torch.Tensor]] = []  # A holder, a key and a target.
         self._open: set[int] = set()
         root = state if isinstance(state, dict) else dict(state)
         self._root = self._scan_container(root, ()) or _Branch(root, {})
@@ -150,19 +173,29 @@ class StateTree:
 
     def assemble(self, common: StateDict, loaded: Sequence[Any]) -> StateDict:
         """The stored common state, with each leaf's loaded value put where the leaf was."""
+        for holder, key, target in self._aliases:
+            if tensor_bytes(holder[key]) == tensor_bytes(target):
+                holder[key] = target
         result: StateDict = _assemble(self._root, common, loaded, "")
         return result
 
     def absorb(self, common: StateDict) -> None:
         """Move stored plain tensors into the request's, where they fit, freeing their memory."""
         filled: set[int] = set()  # One tensor in two places cannot take two values.
+        tensors = (leaf.data for leaf in self.leaves) if self._bare else ()
+        of_leaves = {tensor.data_ptr() for tensor in tensors if type(tensor) in PLAIN_TYPES}
         for path, target in self._bare:
             holder, stored = follow(common, path[:-1]), follow(common, path)
-            if _fits(stored, target) and target.data_ptr() not in filled:
-                filled.add(target.data_ptr())
-                copy_values(target.detach(), stored)
+            if not _fits(stored, target) or target.data_ptr() in filled:
+                continue
+            if target.data_ptr() in of_leaves:
                 if not isinstance(holder, tuple):
-                    holder[path[-1]] = target
+                    self._aliases.append((holder, path[-1], target))
+                continue
+            filled.add(target.data_ptr())
+            copy_values(target.detach(), stored)
+            if not isinstance(holder, tuple):
+                holder[path[-1]] = target
 
     def _scan(self, value: Any, parent: Path, key: Any) -> _Node | None:
         kind = kind_of(value)

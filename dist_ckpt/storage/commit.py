@@ -5,6 +5,7 @@ Only the first rank runs this. `docs/format.md` gives the order of steps and why
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -50,8 +51,15 @@ def write_common(store: Store, archive: Sequence[Bytes]) -> Checksum:
     return Checksum.of(archive)
 
 
+def is_link(store: Store, name: str) -> bool:
+    return not store.is_remote and os.path.islink(store.path(name))
+
+
 def delete_saves(store: Store, name: str) -> None:
     """Delete our checkpoint in the folder `name`, and the folder unless other files are in it."""
+    if is_link(store, name):  # What it leads to belongs to another run.
+        store.delete_file(name)
+        return
     inside = store.list(name)
     # The commit record goes before the data, so that what a crash leaves counts as unfinished.
     for file in (MARKER, METADATA, COMMON):

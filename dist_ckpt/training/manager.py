@@ -11,7 +11,7 @@ from numbers import Integral, Real
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..api.arguments import positive_int
+from ..api.arguments import checked_metrics, positive_int
 from ..api.load import load
 from ..api.save import save
 from ..asynchronous.queue import AsyncCallsQueue
@@ -22,13 +22,14 @@ from ..errors import (
     CheckpointNotFoundError,
     abridge,
 )
+from ..planning.request import RAISING, parse_strict
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
 from ..ranks.operation import DEFAULT_TIMEOUT, Operation
 from ..state.restoring import write_back
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import shown
-from .run_folder import Retention, RunFolder
+from .run_folder import Retention, RunFolder, SavedStep
 from .triggers import Preempted, Triggers
 
 if TYPE_CHECKING:
@@ -104,6 +105,9 @@ class CheckpointManager:
         self._queue = AsyncCallsQueue(persistent, process_group=process_group, timeout=timeout)
         self._in_flight: list[int] = []
         self._unusable: set[int] = set()
+        self._abandoned: set[int] = set()  # Those after the step that was restored.
+        self._latest: SavedStep | None = None  # The one last saved or restored.
+        self._minds_metric = best_metric is not None
         self._pruner: threading.Thread | None = None
         self._pruning_up_to = -1
         seconds = None if every_minutes is None else 60 * float(every_minutes)
@@ -134,17 +138,21 @@ class CheckpointManager:
         if step <= self._pruning_up_to:
             self._await_pruning()
         self._in_flight.append(step)
+        metrics = self._metrics_for(step, metrics)
         options = self._options | {"strategy": self._strategy, "metrics": metrics} | options
         options["async_sharded_save"] = self._asynchronous and not stop
-        options["on_stats"] = partial(self._committed, step)
+        options["on_stats"] = partial(self._committed, step, options.get("on_stats"))
         is_started = False
         with self._noting_failure(tolerant=self._continues and not stop):
             if request := save(state, self.folder.location(step), **options):
                 self._queue.schedule_async_request(request)
             is_started = True
         if stop:
+            self._triggers.note_stop()
             log.warning("SIGTERM: step %d is saved; stopping", step)
             raise Preempted(step)
+        if is_started:
+            self._note_started(step, checked_metrics(metrics))
         return is_started
 
     def restore(
@@ -156,7 +164,9 @@ class CheckpointManager:
         `dist_ckpt.load`.
         """
         self.wait()
-        candidates, notes = self._candidates() if step is None else ([_checked_step(step)], [])
+        step = None if step is None else _checked_step(step)
+        finished, notes = self._finished_steps(from_scratch=step is None)
+        candidates = sorted(finished, reverse=True) if step is None else [step]
         for candidate in candidates:
             try:
                 loaded = load(state, self.folder.location(candidate), **self._options | options)
@@ -167,7 +177,16 @@ class CheckpointManager:
                 notes.append(f"The checkpoint of step {candidate} cannot be used: {error}")
                 log.error("%s", notes[-1])
                 continue
-            write_back(state, loaded[0] if isinstance(loaded, tuple) else loaded)
+            untouched = write_back(state, loaded[0] if isinstance(loaded, tuple) else loaded)
+            if untouched and parse_strict(options.get("strict", True)) in RAISING:
+                notes.append(f"It lacks {abridge(untouched)}, whose values stay as they are")
+            if step is None and (newer := _saved_after(candidate, finished)):
+                notes.append(
+                    f"Step {max(newer)} was saved more recently. If step {candidate} is from an "
+                    f"abandoned run, move it away, or pass step={max(newer)}"
+                )
+            self._abandoned = {later for later in finished if later > candidate}
+            self._latest = finished.get(candidate)
             issue_warnings(f"Resuming from step {candidate}. {note}" for note in notes)
             return candidate
         if candidates:
@@ -218,12 +237,13 @@ class CheckpointManager:
             self._await_pruning()
             self._triggers.close(stopping=not is_orderly)
 
-    def _candidates(self) -> tuple[list[int], list[str]]:
-        """The steps to try, and what to say if there is none. The first rank looks, for all."""
+    def _finished_steps(self, *, from_scratch: bool) -> tuple[dict[int, SavedStep], list[str]]:
+        """And, if we would start `from_scratch`, what to say. The first rank looks, for all."""
 
-        def look(_: object) -> tuple[list[int], list[str]]:
+        def look(_: object) -> tuple[dict[int, SavedStep], list[str]]:
             found = self.folder.scan()
-            if steps := [saved.step for saved in reversed(found) if saved.status != "unfinished"]:
+            steps = {saved.step: saved for saved in found if saved.status != "unfinished"}
+            if steps or not from_scratch:
                 return steps, []
             if found:
                 log.warning("Starting from scratch: no save of this run was finished")
@@ -232,10 +252,25 @@ class CheckpointManager:
                 f"Starting from scratch, although there are checkpoints at {abridge(others)}: "
                 "only folders named step-<n> are restored. Rename one, or use dist_ckpt.load"
             )
-            return [], [note] if others else []
+            return {}, [note] if others else []
 
         with self._begin() as operation:
             return operation.exchange("looking for checkpoints", lambda: None, look)
+
+    def _metrics_for(
+        self, step: int, metrics: Mapping[str, Any] | None
+    ) -> Mapping[str, Any] | None:
+        """A step that is saved again, as at the end of a run, keeps its place among the best."""
+        latest = self._latest
+        return latest.metrics if metrics is None and latest and latest.step == step else metrics
+
+    def _note_started(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._latest = SavedStep(step, "unfinished", metrics)
+        if metrics and self._minds_metric:
+            self._minds_metric, name = False, self._retention.best_metric
+            if name not in metrics:
+                problem = f"Step {step} has the metrics {list(metrics)}, but not {name!r}"
+                issue_warnings([f"{problem}, so keep_best does not keep it"])
 
     @contextmanager
     def _noting_failure(self, *, tolerant: bool) -> Iterator[None]:
@@ -256,11 +291,12 @@ class CheckpointManager:
                 return
         finalize()
 
-    def _committed(self, step: int, stats: CheckpointStats) -> None:
+    def _committed(self, step: int, on_stats: StatsCallback, stats: CheckpointStats) -> None:
         del self._in_flight[: self._in_flight.index(step) + 1]
         self._unusable.discard(step)
+        self._abandoned.discard(step)
         if stats.rank == 0:
-            previous, spare = self._pruner, {*self._in_flight, *self._unusable}
+            previous, spare = self._pruner, {*self._in_flight, *self._unusable, *self._abandoned}
             self._pruning_up_to = max(self._pruning_up_to, step)
 
             def prune() -> None:
@@ -274,13 +310,20 @@ class CheckpointManager:
 
             self._pruner = threading.Thread(target=prune, name="dist_ckpt", daemon=True)
             self._pruner.start()
-        if self._on_stats:
-            self._on_stats(stats)
+        for callback in filter(None, (self._on_stats, on_stats)):
+            callback(stats)
 
     def _await_pruning(self) -> None:
         if self._pruner:
             self._pruner.join()
         self._pruner, self._pruning_up_to = None, -1
+
+
+def _saved_after(step: int, finished: Mapping[int, SavedStep]) -> list[int]:
+    """The earlier steps that were saved more recently."""
+    time = finished[step].saved_at
+    earlier = (saved for saved in finished.values() if saved.step < step)
+    return [saved.step for saved in earlier if time and saved.saved_at and saved.saved_at > time]
 
 
 def _checked_step(step: object) -> int:

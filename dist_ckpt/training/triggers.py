@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 import time
@@ -33,7 +34,7 @@ class Triggers:
     ) -> None:
         self._begin, self._seconds, self._on_sigterm = begin, seconds, on_sigterm
         self._since = time.monotonic()
-        self._signalled = False
+        self._signalled = self._answered = False
         self._previous_handler: Any = None
         self._ballot: Ballot | None = None
         self._key = ""
@@ -52,6 +53,9 @@ class Triggers:
                 return False, False
         return self._meet()
 
+    def note_stop(self) -> None:
+        self._answered = True
+
     def note_save(self) -> None:
         self._since = time.monotonic()
 
@@ -59,7 +63,7 @@ class Triggers:
         """A signal that came after the last question is delivered now, unless `stopping`."""
         if self._on_sigterm and signal.getsignal(signal.SIGTERM) == self._note_signal:
             signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
-            if self._signalled and not stopping:
+            if self._signalled and not (stopping or self._answered):
                 signal.raise_signal(signal.SIGTERM)
 
     def _is_time(self) -> bool:
@@ -86,4 +90,35 @@ class Triggers:
         return bool(is_time or stop), bool(stop)
 
     def _note_signal(self, *_: object) -> None:
-        self._signalled = True
+        self._signalled, self._answered = True, False
+
+
+_forking = threading.local()
+
+
+def _owner_of_handler() -> Triggers | None:
+    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return owner if isinstance(owner, Triggers) else None
+
+
+def _hold_signal() -> None:
+    """Python drops a signal that reaches a child before its hooks have run."""
+    if _owner_of_handler():
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _release_signal() -> None:
+    if (mask := vars(_forking).pop("mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _leave_child_mortal() -> None:
+    """A child never saves, so it would ignore the SIGTERM with which a pool ends its workers."""
+    if owner := _owner_of_handler():
+        owner.close(stopping=True)
+    _release_signal()
+
+
+os.register_at_fork(
+    before=_hold_signal, after_in_parent=_release_signal, after_in_child=_leave_child_mortal
+)
