@@ -4,11 +4,15 @@ import os
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 
 import dist_ckpt
 from dist_ckpt import ShardedTensor
 from dist_ckpt.testing.samples import blank, matches, model_state, values
+
+# In torch 2.7 gloo sums gradients where FSDP2 asks for their mean, and strided shards must be even.
+needs_full_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.8", reason="FSDP2 needs a newer torch")
 
 
 def whole(key, data, **fields):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import os
 import warnings
 import zlib
 from math import prod
@@ -51,10 +52,11 @@ def exact(value):
     return type(value).__name__, repr(value)
 
 
-def _import_megatron(rank):
-    # Megatron's save makes these two calls even if all data is on the CPU.
-    torch.cuda.synchronize = lambda *args, **kwargs: None
-    torch.cuda.current_device = lambda: "cpu"
+def _import_megatron(rank, on_cpu):
+    if on_cpu:  # Megatron's save makes these two calls even so.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        torch.cuda.synchronize = lambda *args, **kwargs: None
+        torch.cuda.current_device = lambda: "cpu"
     for category in (DeprecationWarning, FutureWarning):
         warnings.filterwarnings("ignore", category=category)
     warnings.filterwarnings("ignore", module="megatron")
@@ -64,10 +66,10 @@ def _import_megatron(rank):
 class MegatronRanks(Ranks):
     """A world of its own, so that Megatron's imports and shims reach no other test."""
 
-    def __init__(self, size):
+    def __init__(self, size, on_cpu=True):
         super().__init__(size)
         try:
-            self.run(_import_megatron)
+            self.run(_import_megatron, on_cpu)
         except BaseException:
             self.close()
             raise

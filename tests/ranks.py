@@ -29,14 +29,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def _serve(rank, size, init_method, connection):
+def _serve(rank, size, backend, init_method, connection):
     from dist_ckpt import CheckpointWarning
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("error", CheckpointWarning)
     dist.init_process_group(
-        "gloo", init_method=init_method, rank=rank, world_size=size, timeout=timedelta(seconds=60)
+        backend, init_method=init_method, rank=rank, world_size=size, timeout=timedelta(seconds=60)
     )
     while True:
         try:
@@ -54,13 +54,14 @@ def _serve(rank, size, init_method, connection):
 class Ranks:
     """`run(function, *args)` calls `function(rank, *args)` on every rank."""
 
-    def __init__(self, size, init_method=None):
+    def __init__(self, size, init_method=None, backend="gloo"):
         self.size = size
         init_method = init_method or f"tcp://127.0.0.1:{free_port()}"
         self._connections, self.processes = [], []
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(target=_serve, args=(rank, size, init_method, theirs))
+            arguments = (rank, size, backend, init_method, theirs)
+            process = _CONTEXT.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self._connections.append(ours)

@@ -23,7 +23,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import dist_ckpt
 from dist_ckpt import CheckpointLayoutError, PerRank, RandomState
 from dist_ckpt.testing.samples import same_bits, values
-from tests.helpers import warnings_of
+from tests.helpers import needs_full_fsdp2, warnings_of
 
 FIXTURES = Path(__file__).parent / "data" / "foreign"
 MESHES = {}
@@ -127,12 +127,12 @@ def load_and_train(rank, kind, path):
 @pytest.mark.parametrize(
     ("source", "target"),
     [
-        (("fsdp", 2), ("fsdp", 3)),
-        (("ddp", 2), ("fsdp over tp", 4)),
-        (("fsdp over tp", 4), ("ddp", 3)),
-        (("hsdp", 4), ("tp", 2)),
+        pytest.param(("fsdp", 2), ("fsdp", 3), marks=needs_full_fsdp2),
+        pytest.param(("ddp", 2), ("fsdp over tp", 4), marks=needs_full_fsdp2),
+        pytest.param(("fsdp over tp", 4), ("ddp", 3), marks=needs_full_fsdp2),
+        pytest.param(("hsdp", 4), ("tp", 2), marks=needs_full_fsdp2),
         (("tp", 2), ("plain", 1)),
-        (("plain", 1), ("hsdp", 4)),
+        pytest.param(("plain", 1), ("hsdp", 4), marks=needs_full_fsdp2),
     ],
     ids=str,
 )
@@ -169,6 +169,7 @@ def round_trip_placements(rank, path):
     assert all(same_bits(loaded[key].to_local(), expected[key].to_local()) for key in wholes)
 
 
+@needs_full_fsdp2
 def test_every_pair_of_placements_with_uneven_sizes(ranks, path):
     ranks(4).run(round_trip_placements, path)
 
@@ -184,6 +185,7 @@ def save_uneven_fsdp_over_tp(rank, path):
     assert same_tensors(dist_ckpt.load_plain_tensors(path), wholes)
 
 
+@needs_full_fsdp2
 def test_fsdp_over_tensor_parallelism_with_uneven_sizes(ranks, path):
     ranks(4).run(save_uneven_fsdp_over_tp, path)
 
@@ -456,6 +458,7 @@ def test_a_torchtitan_style_dcp_checkpoint_restores(ranks, path, flatten):
 def test_the_fsdp2_fixture_restores_into_a_plain_model():
     fixture = FIXTURES / "dcp_2_13_fsdp2_adam"
     model = nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7), nn.Linear(7, 2))
+    model.register_buffer("seen", torch.tensor(-1))
     optimizer = torch.optim.Adam(model.parameters(), lr=9.0)
     dist_ckpt.load({"model": model, "optim": optimizer}, fixture / "checkpoint")
     expected = load_file(fixture / "expected.safetensors")

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from dist_ckpt import CheckpointManager, RunFolder
+from tests.helpers import needs_full_fsdp2
 from tests.ranks import DIED, Ranks
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -67,6 +68,7 @@ def fine_tune(rank, pretrained, folder, seed, *, every_steps=100, is_killed=Fals
     return losses, weights if rank == 0 else None
 
 
+@needs_full_fsdp2
 @pytest.mark.timeout(480)  # The first run downloads the model.
 def test_a_killed_run_resumes_on_three_ranks_and_matches(ranks, tmp_path):
     pretrained = snapshot_download(

@@ -13,7 +13,6 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import ZStandard
-from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 import dist_ckpt
 from dist_ckpt import Box, CheckpointCorruptError, CheckpointingException, CheckpointLayoutError
@@ -33,7 +32,9 @@ def save_zstd(state, path):
 
 
 def save_as_safetensors(state, path):
-    save(state, path, serialization_format=SerializationFormat.SAFETENSORS)
+    if not hasattr(dcp.filesystem, "SerializationFormat"):
+        pytest.skip("this torch cannot write safetensors items")
+    save(state, path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
 
 
 def rewrite_items(path, change):

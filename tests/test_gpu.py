@@ -4,14 +4,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 
 import dist_ckpt
-from dist_ckpt import AsyncCallsQueue, AsyncRequest, FileSystemAsyncWriter
-from dist_ckpt.testing.samples import same_bits, values
+from dist_ckpt import AsyncCallsQueue, AsyncRequest, FileSystemAsyncWriter, PerRank, RandomState
+from dist_ckpt.testing.samples import same_bits, slabs, values
 from tests.async_support import append, buffers, lines, workers
-from tests.helpers import whole
+from tests.helpers import data_files, flip, warnings_of, whole
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.gpu
 BOTH_MODES = pytest.mark.parametrize("persistent", [False, True], ids=["thread", "process"])
 DEVICE = "cuda"
 
@@ -27,7 +29,11 @@ def tensors(step=0):
         "flags": on_device("flags", (9,), torch.bool),
         "transposed": on_device("transposed", (40, 30)).T,
         "scalar": on_device("scalar", (), torch.int64),
+        "complex": on_device("complex", (4, 3), torch.complex64),
+        "every other": on_device("every other", (20, 6))[::2],
+        "empty": on_device("empty", (0, 4)),
         "host": values("host", (6, 5), step=step),
+        **{f"small {n}": on_device(f"small {n}", (n, 101), torch.float16) for n in range(1, 200)},
     }
 
 
@@ -51,11 +57,12 @@ def keep_the_stream_busy():
         matrix @ matrix
 
 
-def test_synchronous_save_and_load(path):
+@pytest.mark.parametrize("strategy", ["torch_dist", "zarr"])
+def test_synchronous_save_and_load(path, strategy):
     live, targets, newer = tensors(0), tensors(2), tensors(1)
     keep_the_stream_busy()
     overwrite(live, newer)
-    dist_ckpt.save(state_of(live), path)
+    dist_ckpt.save(state_of(live), path, strategy)
     assert holds(dist_ckpt.load_plain_tensors(path), 1)
 
     keep_the_stream_busy()
@@ -63,6 +70,87 @@ def test_synchronous_save_and_load(path):
     loaded = dist_ckpt.load(state_of(targets), path)
     assert holds(targets, 1)
     assert loaded["large"].data_ptr() == targets["large"].data_ptr()
+
+
+def test_a_bucket(s3):
+    url, targets = s3.url(), tensors(2)
+    dist_ckpt.save(state_of(tensors(1)), url, storage_options=s3.options)
+    dist_ckpt.load(state_of(targets), url, storage_options=s3.options)
+    assert holds(targets, 1)
+
+
+@pytest.mark.parametrize("budget", [8192, 64 << 20])
+def test_resharding_into_views_and_other_dtypes(path, budget):
+    stored = torch.randn(1500, 1100, device=DEVICE).bfloat16()
+    dist_ckpt.save({"w": slabs("w", stored, 0, [1, 700])}, path)
+    for dtype in (torch.bfloat16, torch.float32):
+        for axis in (0, 1):
+            target = torch.zeros_like(stored, dtype=dtype)
+            dist_ckpt.load({"w": slabs("w", target, axis, [3, 900])}, path, memory_budget=budget)
+            assert torch.equal(target, stored.to(dtype))
+
+
+def test_damage_is_found_on_the_way_to_the_device(path):
+    dist_ckpt.save(state_of({"large": tensors()["large"]}), path)
+    flip(data_files(path)[0], 5_000_000)
+    with pytest.raises(dist_ckpt.CheckpointCorruptError, match="'large'"):
+        dist_ckpt.load(state_of({"large": tensors()["large"]}), path)
+
+
+@pytest.mark.parametrize("name", ["dcp", "model.pt", "model.safetensors"])
+def test_what_other_libraries_saved_from_a_device(tmp_path, name):
+    path, targets = tmp_path / name, tensors(2)
+    saved = {key: tensor.contiguous() for key, tensor in tensors(1).items()}
+    if name == "dcp":
+        dcp.save(saved, checkpoint_id=path, no_dist=True)
+    else:
+        (torch.save if name == "model.pt" else save_file)(saved, path)
+    warnings_of(dist_ckpt.load, state_of(targets), path)
+    assert holds(targets, 1)
+
+
+def test_plain_tensors_and_generators(path):
+    generator = torch.Generator(DEVICE).manual_seed(3)
+    state = {"plain": tensors(1), "random": PerRank(RandomState()), "own": PerRank(generator)}
+    dist_ckpt.save(state, path)
+    drawn = torch.rand(5, device=DEVICE), torch.rand(5, device=DEVICE, generator=generator)
+
+    state["plain"] = tensors(2)
+    dist_ckpt.load(state, path)
+
+    assert holds(state["plain"], 1)
+    assert torch.equal(torch.rand(5, device=DEVICE), drawn[0])
+    assert torch.equal(torch.rand(5, device=DEVICE, generator=generator), drawn[1])
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused", "capturable"])
+def test_training_resumes_exactly(path, kind):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).to(DEVICE)
+        optimizer = torch.optim.AdamW(model.parameters(), **{kind: True})
+        return {"model": model, "optimizer": optimizer, "scaler": torch.amp.GradScaler()}
+
+    def train(state):
+        loss = state["model"](torch.arange(32.0, device=DEVICE).view(4, 8).sin()).pow(3).mean()
+        state["scaler"].scale(loss).backward()
+        state["scaler"].step(state["optimizer"])
+        state["scaler"].update()
+        state["optimizer"].zero_grad()
+
+    original, resumed = build(0), build(1)
+    train(original)
+    with dist_ckpt.CheckpointManager(path) as manager:
+        manager.save(1, original)
+        train(original)
+    with dist_ckpt.CheckpointManager(path) as manager:
+        assert manager.restore(resumed) == 1
+    train(resumed)
+    for name in ("model", "optimizer"):
+        found, expected = (state[name].state_dict() for state in (resumed, original))
+        torch.testing.assert_close(
+            found.get("state", found), expected.get("state", expected), rtol=0, atol=0
+        )
 
 
 @BOTH_MODES

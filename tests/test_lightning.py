@@ -17,6 +17,7 @@ from dist_ckpt import CheckpointingException
 from dist_ckpt.lightning import DistCheckpointIO, load_from_checkpoint
 from dist_ckpt.lightning.layout import memory_of
 from dist_ckpt.storage.local import LocalStore
+from tests.helpers import needs_full_fsdp2
 from tests.lightning_support import (
     Model,
     assert_same,
@@ -80,6 +81,7 @@ def test_top_k_and_last_are_kept_and_the_ranks_share_the_writing(
     assert_same(weights_of(dist_ckpt.load({"state_dict": Model(3)}, path)["state_dict"]), best)
 
 
+@needs_full_fsdp2
 def test_a_run_moves_between_world_sizes_and_strategies(ranks, tmp_path):
     stages = [(2, "ddp"), (3, "fsdp"), (2, "tp"), (1, "single"), (2, "fsdp"), (3, "ddp")]
     for epochs, (size, kind) in enumerate(stages, 1):
@@ -110,7 +112,13 @@ def test_resuming_is_exact_and_in_place(ranks, tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("saver", "loader"), [("ddp", "ddp"), ("ddp", "fsdp"), ("fsdp", "fsdp"), ("fsdp to file", "tp")]
+    ("saver", "loader"),
+    [
+        ("ddp", "ddp"),
+        ("fsdp", "fsdp"),
+        pytest.param("ddp", "fsdp", marks=needs_full_fsdp2),
+        pytest.param("fsdp to file", "tp", marks=needs_full_fsdp2),
+    ],
 )
 def test_lightnings_own_checkpoints_are_resumed_and_replaced(ranks, tmp_path, saver, loader):
     ranks(2).run(migrate, saver, loader, tmp_path)

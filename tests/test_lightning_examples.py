@@ -18,10 +18,11 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.timeout(300)
 
 
-def run(*arguments):
+def run(*arguments, gpus=""):
     """The output. Once a "step" is reported, the next must follow, or every process end, soon."""
     with subprocess.Popen(
         [sys.executable, "-u", *map(str, arguments)],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": gpus},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -60,15 +61,26 @@ def test_lightning_exits_promptly_with_persistent_workers(tmp_path):
     assert float(re.search(r"step 24: the best model's loss is (\S+)", output)[1]) < 0.5
 
 
-def test_fsdp2_resumes_on_one_process(tmp_path):
-    def losses(processes, steps):
+@pytest.mark.gpu
+def test_lightning_resumes_on_a_gpu(tmp_path):
+    script = EXAMPLES / "lightning_trainer.py"
+    run(script, tmp_path, "--devices", 1, "--epochs", 2, gpus="0")
+
+    output = run(script, tmp_path, "--devices", 1, "--epochs", 3, gpus="0")
+
+    assert "used: True" in output and "Restored all states" in output
+    assert float(re.search(r"step 48: the best model's loss is (\S+)", output)[1]) < 0.5
+
+
+@pytest.mark.parametrize("gpus", ["", pytest.param("0", marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def test_fsdp2_resumes_on_one_process(tmp_path, gpus):
+    def losses(processes, steps, gpus=""):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        output = run(
-            *launcher, "--nproc-per-node", processes, EXAMPLES / "fsdp2.py", tmp_path, steps
-        )
+        program = [EXAMPLES / "fsdp2.py", tmp_path, steps]
+        output = run(*launcher, "--nproc-per-node", processes, *program, gpus=gpus)
         return {int(n): float(loss) for n, loss in re.findall(r"step (\d+): loss (\S+)", output)}
 
-    first, second = losses(2, 25), losses(1, 40)
+    first, second = losses(2, 25), losses(1, 40, gpus)
 
     assert (list(first), list(second)) == ([10, 20, 25], [30, 40])
     assert second[30] < first[10] / 3

@@ -24,7 +24,8 @@ from dist_ckpt import CheckpointingException, ShardedTensor, StrictHandling
 from tests.megatron_ranks import MegatronRanks, blank, exact, raw_bytes, values
 
 pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("megatron") is None, reason="megatron-core is not installed"
+    importlib.util.find_spec("megatron") is None or not hasattr(torch.jit, "script"),
+    reason="megatron-core is not installed, or cannot be imported with this torch",
 )
 
 WORLD = 4

@@ -297,7 +297,7 @@ def keys_after_saves(rank, path):
         save_step(rank, 2, path, step)
         assert loads_as(model_state(rank, 2, step), path)
         dist.barrier()
-        counts.append(dist.group.WORLD.get_group_store().num_keys())
+        counts.append(dist.distributed_c10d._get_process_group_store(dist.group.WORLD).num_keys())
         dist.barrier()
     return counts
 

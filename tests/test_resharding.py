@@ -316,7 +316,7 @@ def test_the_same_chunk_can_fill_several_destinations(path):
     assert loads_as({"w": wanted}, path)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("copy_ahead", [1000, 10**7])
 def test_cuda_tensors_round_trip_from_a_side_stream(path, copy_ahead):
     with torch.cuda.stream(torch.cuda.Stream()):
