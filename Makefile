@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(INSTALL) --editable '.[bench]'
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 stress: $(VENV)/.dev
 	$(BIN)/python -m tests.stress $(ARGS)

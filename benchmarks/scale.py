@@ -10,6 +10,7 @@ import gc
 import multiprocessing
 import pickle
 import signal
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ from dist_ckpt.engine.opening import open_checkpoint
 from dist_ckpt.memory import dtype_named
 from dist_ckpt.planning.layout import Layout
 from dist_ckpt.planning.plan import PlanOptions, RankPlan, plan_save
+from dist_ckpt.planning.transport import pack_layout, unpack_layouts
 from dist_ckpt.planning.validation import merge_layouts
 from dist_ckpt.state.shards import LocalShards
 from dist_ckpt.storage.commit import Transaction, write_common
@@ -124,9 +126,9 @@ def least_load(model: str, layouts: list[Layout], loads: list[int]) -> float:
 
 def measure_ours(model: str, size: int) -> dict[str, float]:
     gc.disable()  # As during a save.
-    sent = [pickle.dumps(layout_of(model, rank, size), 5) for rank in range(size)]
+    sent = [pickle.dumps(pack_layout(layout_of(model, n, size), n), 5) for n in range(size)]
     strategy, before = TorchDistSaveShardedStrategy(), resident_mb()
-    layouts, receiving = timed(lambda: [pickle.loads(data) for data in sent])
+    layouts, receiving = timed(lambda: unpack_layouts(map(pickle.loads, sent)))
     options = PlanOptions(exact=True, spread=True, compare=False)
     plans, planning = timed(lambda: plan_save(layouts, options, strategy.plan))
     loads = [
@@ -217,26 +219,40 @@ def measure_dcp(model: str, size: int, patience: int) -> dict[str, float]:
     return {"receive (s)": receiving, "plan (s)": planning, "memory (MB)": added}
 
 
+Measure = Callable[[str, int], dict[str, float]]
+
+
+def compare(contenders: dict[str, Measure], model: str, size: int, rounds: int) -> None:
+    """They take turns, as the machine's speed drifts. One that runs out of time is removed."""
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in list(contenders.items()):
+            # A process for each, so that peak memory is its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                try:
+                    runs[name].append(process.submit(measure, model, size).result())
+                except TimeoutError:
+                    print(f"{model}, {size} ranks, {name}: not finished; not tried on more ranks")
+                    del contenders[name]
+    for name in contenders:
+        rows = {row: [run[row] for run in runs[name]] for row in runs[name][0]}
+        cells = ", ".join(f"{row} {statistics.median(own):.4g}" for row, own in rows.items())
+        spread = f"plan from {min(rows['plan (s)']):.3g} to {max(rows['plan (s)']):.3g}"
+        print(f"{model}, {size} ranks, {name}: {cells}; {spread}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[64, 512, 4096])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--patience", type=int, default=120, help="seconds to allow DCP's planner")
+    parser.add_argument("--rounds", type=int, default=3, help="figures are their medians")
     arguments = parser.parse_args()
     for model in arguments.models:
         patient = partial(measure_dcp, patience=arguments.patience)
-        contenders = {"dist_ckpt": measure_ours, "DCP": patient}
+        contenders: dict[str, Measure] = {"dist_ckpt": measure_ours, "DCP": patient}
         for size in arguments.ranks:
-            for name, measure in list(contenders.items()):
-                # A process for each, so that peak memory is its own.
-                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                    try:
-                        figures = process.submit(measure, model, size).result()
-                        cells = ", ".join(f"{row} {value:.4g}" for row, value in figures.items())
-                    except TimeoutError:
-                        cells = f"not finished in {arguments.patience} s; not tried on more ranks"
-                        del contenders[name]
-                print(f"{model}, {size} ranks, {name}: {cells}", flush=True)
+            compare(contenders, model, size, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import prod
@@ -55,7 +55,9 @@ class Box(NamedTuple):
 
 
 def replace_item(shape: Shape, axis: int, value: int) -> Shape:
-    return (*shape[:axis], value, *shape[axis + 1 :])
+    items = list(shape)
+    items[axis] = value
+    return tuple(items)
 
 
 def narrow(box: Box, axis: int, start: int, size: int) -> Box:
@@ -181,17 +183,16 @@ def _first_miscounted_point(region: Box, boxes: Sequence[Box]) -> Shape | None:
     # An interval is a step up at its start and a step down at its end, so a box is a signed sum
     # of its corners. The boxes tile the region exactly when their corners cancel the region's.
     # Expanding one axis at a time lets neighbours cancel before their corners multiply.
-    weights: dict[tuple[Shape, Shape], int] = defaultdict(int, {region: -1})
-    for box in boxes:
-        weights[box] += 1
+    weights: dict[tuple[Shape, Shape], int] = Counter(boxes)
+    weights[region] -= 1
     for axis, (origin, length) in enumerate(zip(*region, strict=True)):
         expanded: dict[tuple[Shape, Shape], int] = defaultdict(int)
         for (corner, sizes), weight in weights.items():
             if weight:
-                expanded[corner, sizes[1:]] += weight
-                end = corner[axis] + sizes[0]
+                rest, end = sizes[1:], corner[axis] + sizes[0]
+                expanded[corner, rest] += weight
                 if end < origin + length:
-                    expanded[replace_item(corner, axis, end), sizes[1:]] -= weight
+                    expanded[replace_item(corner, axis, end), rest] -= weight
         weights = expanded
     return min((corner for (corner, _), weight in weights.items() if weight), default=None)
 

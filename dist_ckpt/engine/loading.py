@@ -13,6 +13,7 @@ from ..errors import CheckpointingException, abridge
 from ..planning.layout import Layout
 from ..planning.request import MINDING_MISSING, RAISING, StrictHandling
 from ..planning.sharing import Transfers, assign_readers
+from ..planning.transport import PackedLayout, pack_layout, unpack_layouts
 from ..planning.validation import merge_layouts
 from ..ranks.host import free_memory, host_name
 from ..ranks.operation import Operation
@@ -47,7 +48,7 @@ class LoadOptions:
 
 
 class _Request(NamedTuple):
-    layout: Layout
+    layout: PackedLayout | Layout
     appetite: Appetite | None
     owners: set[str]
     aliases: set[str]
@@ -154,7 +155,8 @@ class Load:
         appetite = self._appetite() if options.ranks_at_once else None
         is_default = options.strict is StrictHandling.ASSUME_OK_UNEXPECTED
         owners = self._stored.owners if shown and is_default else set()
-        return _Request(shards.layout if shown else (), appetite, owners, self._stored.aliases)
+        layout = pack_layout(shards.layout, operation.rank) if shown else ()
+        return _Request(layout, appetite, owners, self._stored.aliases)
 
     def _appetite(self) -> Appetite:
         common = self._watch.run(lambda: self._checkpoint.store.size(COMMON)) or 0
@@ -162,7 +164,7 @@ class Load:
         return Appetite(host_name(), free_memory(), passing, self._filling.bytes_to_allocate())
 
     def _give_orders(self, requests: list[_Request]) -> list[_Orders]:
-        options, layouts = self.options, [request.layout for request in requests]
+        options, layouts = self.options, unpack_layouts(request.layout for request in requests)
         if options.validate:
             try:
                 merge_layouts(layouts)
@@ -179,17 +181,17 @@ class Load:
             # Another library's item has one checksum, so a part of it costs as much as all.
             may_cut = not self._stored.is_foreign
             transfers = assign_readers(layouts, self._stored.tensors, may_cut=may_cut)
-        warnings = self._warn_of_unrestored(requests)
+        warnings = self._warn_of_unrestored(requests, layouts)
         return [
             _Orders(missing, turns[rank] if turns else None, own, warnings)
             for rank, own in enumerate(transfers)
         ]
 
-    def _warn_of_unrestored(self, requests: list[_Request]) -> list[str]:
+    def _warn_of_unrestored(self, requests: list[_Request], layouts: list[Layout]) -> list[str]:
         owners = {owner for request in requests for owner in request.owners}
         if not owners:
             return []
-        requested = {spec.key for request in requests for spec in request.layout}
+        requested = {spec.key for layout in layouts for spec in layout}
         requested.update(*(request.aliases for request in requests))
         keys = unrestored_tensors(self._stored.tensors, owners, requested)
         message = (

@@ -16,6 +16,7 @@ from ..errors import (
 )
 from ..memory import wait_for_devices
 from ..planning.plan import PlanCache, PlanOptions, RankPlan, agreed_plan, plan_save
+from ..planning.transport import pack_layout, unpack_layouts
 from ..plugins.writing import SaveShardedStrategy
 from ..ranks.operation import Operation
 from ..ranks.progress import Progress
@@ -249,8 +250,11 @@ class Save:
 
     def _plan_anew(self, contents: Contents) -> RankPlan:
         context = self._plan_context()
-        decide = partial(plan_save, options=context[0], annotate=self.options.strategy.plan)
-        plan = self.operation.scatter("planning", lambda: contents.layout, decide)
+        plan = self.operation.scatter(
+            "planning",
+            lambda: pack_layout(contents.layout, self.operation.rank),
+            lambda sent: plan_save(unpack_layouts(sent), context[0], self.options.strategy.plan),
+        )
         _plans.remember(context, contents.layout, plan)
         return plan
 

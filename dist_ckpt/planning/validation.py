@@ -33,8 +33,13 @@ def merge_layouts(layouts: Sequence[Layout], *, exact: bool = True) -> dict[str,
     """
     entries: dict[str, GlobalEntry] = {}
     problems: dict[str, str] = {}
+    # Ranks share the objects for their copies, so most shards need only this look-up, by id.
+    copied: dict[int, list[Holder]] = {}
     for rank, layout in enumerate(layouts):
         for position, spec in enumerate(layout):
+            if holders := copied.get(id(spec)):
+                holders.append((rank, position))
+                continue
             key, dtype, _, shape, box, is_main, _, copies = spec
             entry = entries.get(key)
             if entry is None:
@@ -49,7 +54,10 @@ def merge_layouts(layouts: Sequence[Layout], *, exact: bool = True) -> dict[str,
                     continue
                 entry.presumed.setdefault(box, []).append((rank, position))
                 is_main = False
-            (entry.mains if is_main else entry.replicas)[box].append((rank, position))
+            holders = (entry.mains if is_main else entry.replicas)[box]
+            holders.append((rank, position))
+            if not spec.is_main:
+                copied[id(spec)] = holders
 
     find_fault = cache(_find_fault)  # Most tensors of a model are cut in one of a few ways.
     for key, entry in entries.items():
