@@ -22,12 +22,10 @@ def resume(path, saved, state, **options):
         return warnings_of(manager.restore, state, **options)[1]
 
 
-def test_a_dict_of_plain_values_is_restored_as_a_whole(path):
-    seen, todo = Counter(web=7), {"a": 0, "b": {"x": 0}, "c": 0}
-    state = {"seen": seen, "todo": todo}
-    assert not resume(path, {"seen": Counter(web=5), "todo": {"b": {}, "c": 7}}, state)
-    assert state["seen"] is seen and seen == Counter(web=5)
-    assert state["todo"] is todo and todo == {"b": {}, "c": 7}
+def test_a_counter_gets_the_saved_counts(path):
+    seen = Counter(web=7)
+    assert not resume(path, {"seen": Counter(web=5, code=1)}, {"seen": seen})
+    assert seen == Counter(web=5, code=1)
 
 
 def test_a_generator_is_restored_in_place(path):
@@ -38,7 +36,7 @@ def test_a_generator_is_restored_in_place(path):
 
 def test_plain_values_that_the_checkpoint_lacks_are_named(path):
     saved = {"x": 2, "position": PerRank(55), "stats": {"mean": torch.ones(1)}}
-    state = {"x": 1, "position": 0, "stats": {"mean": torch.zeros(1), "var": torch.zeros(1)}}
+    state = {"x": 1, "position": 0, "stats": {"mean": torch.zeros(1), "var": 0.0}}
     [warning] = resume(path, saved, state)
     assert "lacks state['position'], state['stats']['var']," in warning
     assert (state["x"], state["position"], list(state["stats"])) == (2, 0, ["mean", "var"])

@@ -13,14 +13,8 @@ from .tree import ABSENT, Kind, entries, follow, kind_of, kinds_in
 def write_back(state: dict[Any, Any], loaded: dict[Any, Any]) -> list[str]:
     """Leaves, dicts and lists stay the same objects. Returns the entries that were not loaded."""
     untouched = list(_untouched(state, loaded, "state"))
-    for key, value in loaded.items():
-        state[key] = _merged(state.get(key, ABSENT), value)
+    _restored(state, loaded)
     return untouched
-
-
-def _is_one_value(given: Any) -> bool:
-    """Such a dict is restored as a whole, so a key that was removed does not come back."""
-    return kinds_in(given) <= {Kind.PLAIN}
 
 
 def _untouched(given: Any, loaded: Any, path: str) -> Iterator[str]:
@@ -30,7 +24,7 @@ def _untouched(given: Any, loaded: Any, path: str) -> Iterator[str]:
             # Empty containers, which DCP does not store, have no kinds.
             if kinds_in(child) & {Kind.PLAIN, Kind.BARE}:
                 yield name
-        elif kind_of(child) is Kind.CONTAINER and not _is_one_value(child):
+        elif isinstance(child, dict) and isinstance(stored, dict):
             yield from _untouched(child, stored, name)
 
 
@@ -47,11 +41,8 @@ def _restored(given: Any, loaded: Any) -> Any:
         return loaded
     if isinstance(given, dict) != isinstance(loaded, dict):
         return loaded
-    is_replaced = isinstance(given, dict) and _is_one_value(given)
     values = {key: _merged(follow(given, (key,)), value) for key, value in entries(loaded)}
     if isinstance(given, dict):
-        if is_replaced:
-            given.clear()
         for key, value in values.items():  # A Counter's `update` would add.
             given[key] = value
     elif isinstance(given, list):
