@@ -15,7 +15,7 @@ from ..planning.layout import OBJECT, Copies, ShardSpec
 from .leaves import InferredShard, is_main_replica, locate_object, locate_shard
 from .tree import Kind, kind_of
 
-_within_bounds = lru_cache(maxsize=4096)(within_bounds)
+_DECLARED = Copies.DECLARED  # Looking up a member of an enum is slow.
 
 
 class LocalShards:
@@ -26,13 +26,13 @@ class LocalShards:
         self.layout: list[ShardSpec] = []
         self.leaf_at: list[int] = []  # For each position, the index of its leaf.
         self._flat_starts: dict[int, int] = {}
+        samples = dict(zip(map(type, leaves), leaves, strict=True))
+        objects = {cls for cls, leaf in samples.items() if kind_of(leaf) is Kind.OBJECT}
         for number, leaf in enumerate(leaves):
-            if kind_of(leaf) is Kind.OBJECT:
-                self._add_object(leaf)
+            if type(leaf) in objects:
+                self._add_object(number, leaf)
             else:
-                self._add_tensor(leaf)
-            while len(self.leaf_at) < len(self.layout):
-                self.leaf_at.append(number)
+                self._add_tensor(number, leaf)
 
     def leaf(self, position: int) -> Any:
         return self.leaves[self.leaf_at[position]]
@@ -49,14 +49,16 @@ class LocalShards:
             data if start is None else data.detach()[start : start + box.volume], box
         )
 
-    def _add_object(self, leaf: Any) -> None:
+    def _add_object(self, number: int, leaf: Any) -> None:
         shape, cell = locate_object(leaf)
-        _check_bounds(leaf.key, cell, shape)
+        if not within_bounds(cell, shape):
+            raise _out_of_bounds(leaf.key, cell, shape)
+        self.leaf_at.append(number)
         self.layout.append(
             ShardSpec(leaf.key, OBJECT, 0, shape, cell, is_main_replica(leaf.replica_id))
         )
 
-    def _add_tensor(self, leaf: Any) -> None:
+    def _add_tensor(self, number: int, leaf: Any) -> None:
         shape, cell, flat = locate_shard(leaf)
         data = leaf.data
         ordinary = (
@@ -64,34 +66,36 @@ class LocalShards:
         )
         if not ordinary and data is not None and (reason := why_not_dense(data)):
             raise CheckpointLayoutError(f"The data of {leaf.key!r} cannot be used: {reason}")
-        boxes: Sequence[Box | None] = (None,)
-        if 0 not in cell.sizes and (flat is None or flat):
-            _check_bounds(leaf.key, cell, shape)
-            boxes = (cell,) if flat is None else flat_range_boxes(cell, flat.start, flat.stop)
-        dtype, is_main = leaf.dtype, is_main_replica(leaf.replica_id)
+        key, is_main = leaf.key, is_main_replica(leaf.replica_id)
+        copies = leaf.copies if type(leaf) is InferredShard else _DECLARED
         flexible = bool(leaf.allow_shape_mismatch)
-        copies = leaf.copies if type(leaf) is InferredShard else Copies.DECLARED
+        forms = _forms(leaf.dtype, shape, cell, flat, is_main, flexible, copies)
+        if not forms:
+            raise _out_of_bounds(key, cell, shape)
         start = 0
-        for box in boxes:
-            if flat and box:
+        for form in forms:
+            spec = ShardSpec._make((key, *form))
+            if flat and spec.box:
                 self._flat_starts[len(self.layout)] = start
-                start += box.volume
-            self.layout.append(
-                ShardSpec(
-                    leaf.key,
-                    dtype_name(dtype),
-                    dtype.itemsize,
-                    shape,
-                    box,
-                    is_main,
-                    flexible,
-                    copies,
-                )
-            )
+                start += spec.box.volume
+            self.layout.append(spec)
+            self.leaf_at.append(number)
 
 
-def _check_bounds(key: str, cell: Box, shape: Shape) -> None:
-    if not _within_bounds(cell, shape):
-        raise CheckpointLayoutError(
-            f"{key!r}: region {cell} leaves the bounds of global shape {shape}"
-        )
+@lru_cache(maxsize=4096)
+def _forms(
+    dtype: torch.dtype, shape: Shape, cell: Box, flat: range | None, *flags: Any
+) -> list[tuple[Any, ...]]:
+    """A leaf's specs without the key, which many leaves share. Empty if it is out of bounds."""
+    boxes: Sequence[Box | None] = (None,)
+    if 0 not in cell.sizes and (flat is None or flat):
+        if not within_bounds(cell, shape):
+            return []
+        boxes = (cell,) if flat is None else flat_range_boxes(cell, flat.start, flat.stop)
+    return [(dtype_name(dtype), dtype.itemsize, shape, box, *flags) for box in boxes]
+
+
+def _out_of_bounds(key: str, cell: Box, shape: Shape) -> CheckpointLayoutError:
+    return CheckpointLayoutError(
+        f"{key!r}: region {cell} leaves the bounds of global shape {shape}"
+    )
