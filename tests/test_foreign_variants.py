@@ -21,6 +21,7 @@ from tests.megatron_ranks import exact, values
 from tests.test_foreign_fixtures import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+needs_newer_dcp = pytest.mark.skipif(torch.__version__ < "2.9", reason="DCP cannot write this yet")
 
 
 def save(state, path, **options):
@@ -185,6 +186,7 @@ def save_own_values(rank, path):
     dcp.save({"seed": rank, "same": torch.ones(2)}, checkpoint_id=path, use_collectives=False)
 
 
+@needs_newer_dcp
 def test_an_audit_tells_of_values_that_differ_between_ranks(ranks, path):
     ranks(3).run(save_own_values, path)
     assert dist_ckpt.load({}, path) == {"seed": 0}
@@ -202,6 +204,7 @@ def test_one_shard_of_the_hugging_face_writer_stands_for_all(path):
 
 
 @pytest.mark.parametrize("distributed", [False, True])
+@needs_newer_dcp
 def test_the_hugging_face_writers_indexed_output_loads(distributed, path):
     tensors = {key: values(key, (3, 5)) for key in "ab"}
     writer = dcp.HuggingFaceStorageWriter(
