@@ -82,8 +82,8 @@ def test_links_in_the_docs_lead_somewhere():
                 assert anchor in slugs, (page, anchor)
 
 
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+def run(*command, timeout=100, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -128,12 +128,14 @@ def test_a_wheel_built_from_a_git_url_is_whole_and_runs_anywhere(tmp_path):
     assert len(files) == 3 and all(file.startswith(str(site)) for file in files)
 
 
+@pytest.mark.timeout(420)  # A whole suite of its own, with ranks, beside the other tests.
 def test_the_example_plug_in_installs_and_conforms(tmp_path):
     example = shutil.copytree(ROOT / "examples/raw_strategy", tmp_path / "example")
     pip("install", example, "--target", tmp_path / "site")
     shutil.copy(example / "test_raw.py", tmp_path)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    output = run(sys.executable, "-m", "pytest", "-q", "test_raw.py", cwd=tmp_path, env=environment)
+    command = (sys.executable, "-m", "pytest", "-q", "test_raw.py")
+    output = run(*command, timeout=300, cwd=tmp_path, env=environment)
     assert re.search(r"\b\d\d passed in", output)
 
 
