@@ -21,8 +21,8 @@ def collect_layer_values(operation: Operation, contents: Contents) -> list[Path]
     def choose_senders(paths_by_rank: list[list[Path]]) -> list[list[Path]]:
         seen: set[Path] = set()
         orders = []
-        for rank, paths in enumerate(paths_by_rank):
-            orders.append([p for p in paths if rank and p not in seen and contents.can_adopt(p)])
+        for paths in paths_by_rank:
+            orders.append([p for p in paths if p not in seen and contents.can_adopt(p)])
             seen.update(paths)
         return orders
 

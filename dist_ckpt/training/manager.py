@@ -106,7 +106,8 @@ class CheckpointManager:
         self._in_flight: list[int] = []
         self._unusable: set[int] = set()
         self._abandoned: set[int] = set()  # Those after the step that was restored.
-        self._latest: SavedStep | None = None  # The one last saved or restored.
+        # Of the step last saved or restored, which keeps its place among the best if saved again.
+        self._latest_metrics: dict[int, Mapping[str, float]] = {}
         self._minds_metric = best_metric is not None
         self._pruner: threading.Thread | None = None
         self._pruning_up_to = -1
@@ -138,7 +139,7 @@ class CheckpointManager:
         if step <= self._pruning_up_to:
             self._await_pruning()
         self._in_flight.append(step)
-        metrics = self._metrics_for(step, metrics)
+        metrics = self._latest_metrics.get(step) if metrics is None else metrics
         options = self._options | {"strategy": self._strategy, "metrics": metrics} | options
         options["async_sharded_save"] = self._asynchronous and not stop
         options["on_stats"] = partial(self._committed, step, options.get("on_stats"))
@@ -186,7 +187,8 @@ class CheckpointManager:
                     f"abandoned run, move it away, or pass step={max(newer)}"
                 )
             self._abandoned = {later for later in finished if later > candidate}
-            self._latest = finished.get(candidate)
+            saved = finished.get(candidate)
+            self._latest_metrics = {candidate: saved.metrics} if saved else {}
             issue_warnings(f"Resuming from step {candidate}. {note}" for note in notes)
             return candidate
         if candidates:
@@ -257,15 +259,8 @@ class CheckpointManager:
         with self._begin() as operation:
             return operation.exchange("looking for checkpoints", lambda: None, look)
 
-    def _metrics_for(
-        self, step: int, metrics: Mapping[str, Any] | None
-    ) -> Mapping[str, Any] | None:
-        """A step that is saved again, as at the end of a run, keeps its place among the best."""
-        latest = self._latest
-        return latest.metrics if metrics is None and latest and latest.step == step else metrics
-
     def _note_started(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._latest = SavedStep(step, "unfinished", metrics)
+        self._latest_metrics = {step: metrics}
         if metrics and self._minds_metric:
             self._minds_metric, name = False, self._retention.best_metric
             if name not in metrics:
