@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 

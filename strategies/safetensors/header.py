@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
 from dist_ckpt.geometry import Box
 from dist_ckpt.memory import dtype_named
+from dist_ckpt.plugins.blobs import Blob
 from dist_ckpt.serialization.limits import (
     MAX_JSON_BYTES,
     checked_numbers,
@@ -16,8 +17,6 @@ from dist_ckpt.serialization.limits import (
     parse_json,
 )
 from dist_ckpt.storage.store import Store
-
-from ..foreign.blobs import Blob
 
 _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},

@@ -13,16 +13,16 @@ from dist_ckpt.errors import CheckpointCorruptError, abridge, name_ranks, parsin
 from dist_ckpt.geometry import Box, row_major_strides
 from dist_ckpt.memory import dtype_named
 from dist_ckpt.planning.layout import parse_object_name
+from dist_ckpt.plugins.blobs import BlobReader, Wanted, fill_from_memory
 from dist_ckpt.plugins.delivery import TensorRead
 from dist_ckpt.plugins.reading import ForeignReader, ReadJob
+from dist_ckpt.plugins.views import View
 from dist_ckpt.serialization.archive import Archive
 from dist_ckpt.serialization.decoding import Decoder
 from dist_ckpt.serialization.limits import MAX_LIST_GAPS, MAX_PICKLE_BYTES, read_limited
 from dist_ckpt.storage.record import COMMON, MARKER, METADATA, OWNER_MEMBER
 from dist_ckpt.storage.store import Store, open_range
 
-from ..foreign.blobs import BlobReader, Wanted, fill_from_memory
-from ..foreign.views import View
 from .auditing import INTEGRITY, check_integrity, digest
 from .dcp_outline import ForeignChunk, Outline, parse_outline
 from .items import ItemReader, TensorItem, Values

@@ -14,7 +14,18 @@ from zlib_ng.zlib_ng import crc32
 from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
 from dist_ckpt.geometry import Shape
 from dist_ckpt.memory import dtype_name
+from dist_ckpt.plugins.blobs import Blob, BlobReader
 from dist_ckpt.plugins.reading import ReadJob
+from dist_ckpt.plugins.streams import (
+    DEFLATE,
+    PIECE_BYTES,
+    ZSTD,
+    Layer,
+    open_stream,
+    read_some,
+    skip,
+)
+from dist_ckpt.plugins.views import View
 from dist_ckpt.serialization.archive import MAGIC, PICKLE, Archive
 from dist_ckpt.serialization.decoding import unpickle_skeleton
 from dist_ckpt.serialization.limits import MAX_INFLATED_BYTES
@@ -23,9 +34,6 @@ from dist_ckpt.storage.ranged import Extent, Slab
 from dist_ckpt.storage.store import Bytes, MissingFileError, Store
 from dist_ckpt.storage.watch import run_parallel
 
-from ..foreign.blobs import Blob, BlobReader
-from ..foreign.streams import DEFLATE, PIECE_BYTES, ZSTD, Layer, open_stream, read_some, skip
-from ..foreign.views import View
 from ..safetensors.header import Header
 from .dcp_outline import Place
 

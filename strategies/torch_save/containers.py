@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping
 from itertools import pairwise
 
 from dist_ckpt.errors import parsing
+from dist_ckpt.plugins.blobs import Blob
+from dist_ckpt.plugins.streams import DEFLATE, Layer
 from dist_ckpt.serialization.archive import HEADER_BYTES, PICKLE, Archive
 from dist_ckpt.serialization.decoding import unpickle_skeleton
 from dist_ckpt.serialization.limits import MAX_PICKLE_BYTES
@@ -16,8 +18,6 @@ from dist_ckpt.serialization.references import StorageRef
 from dist_ckpt.storage.ranged import Extent, RangeReader, Slab
 from dist_ckpt.storage.store import Store, open_range
 
-from ..foreign.blobs import Blob
-from ..foreign.streams import DEFLATE, Layer
 from .strategy import LEGACY_MAGIC, MAGIC_BYTES, ZIP_MAGIC
 
 _COUNT_BYTES = 8

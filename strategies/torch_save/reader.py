@@ -14,18 +14,24 @@ from dist_ckpt.errors import CheckpointingException, parsing
 from dist_ckpt.geometry import Box
 from dist_ckpt.memory import allocate, dtype_name
 from dist_ckpt.planning.layout import TensorInfo
+from dist_ckpt.plugins.blobs import BlobReader
 from dist_ckpt.plugins.reading import ForeignReader, ReadJob
+from dist_ckpt.plugins.views import View
 from dist_ckpt.serialization.decoding import Decoder, unpickle, unpickle_skeleton
 from dist_ckpt.serialization.limits import MAX_INFLATED_BYTES
+from dist_ckpt.serialization.nesting import (
+    Path,
+    as_dict,
+    find_tensors,
+    storages_within,
+    without_tensors,
+)
 from dist_ckpt.serialization.placeholder import Placeholder
 from dist_ckpt.serialization.references import TensorRef
 from dist_ckpt.storage.store import Store
 
-from ..foreign.blobs import BlobReader
-from ..foreign.views import View
 from ..foreign.weight_map import FileSet
 from .containers import open_container
-from .nesting import Path, as_dict, find_tensors, storages_within, without_tensors
 
 
 class _SavedFile:

@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from dist_ckpt.serialization.limits import MAX_KEY_LENGTH, MAX_NESTING
-from dist_ckpt.serialization.references import StorageRef, TensorRef
+from .limits import MAX_KEY_LENGTH, MAX_NESTING
+from .references import StorageRef, TensorRef
 
 Path = tuple[str | int, ...]
 

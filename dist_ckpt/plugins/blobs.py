@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.errors import CheckpointCorruptError, parsing
-from dist_ckpt.plugins.delivery import TensorRead
-from dist_ckpt.plugins.reading import ReadJob
-from dist_ckpt.storage.ranged import Extent, RangeReader, Slab
-from dist_ckpt.storage.store import Store
-from dist_ckpt.storage.watch import run_parallel
-
+from ..errors import CheckpointCorruptError, parsing
+from ..storage.ranged import Extent, RangeReader, Slab
+from ..storage.store import Store
+from ..storage.watch import run_parallel
+from .delivery import TensorRead
+from .reading import ReadJob
 from .streams import Layer, open_stream, read_some, skip
 from .views import View
 

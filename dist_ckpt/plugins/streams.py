@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 from zlib_ng import zlib_ng
 
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.storage.store import FileRange, Store
+from ..errors import CheckpointingException
+from ..storage.store import FileRange, Store
 
 ZSTD, DEFLATE = "stream.zstd/1", "deflate"
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from dist_ckpt.geometry import Box, Shape, cut, row_major_strides
-from dist_ckpt.plugins.delivery import TensorRead
-from dist_ckpt.serialization.references import TensorRef
-from dist_ckpt.storage.ranged import Slab
+from ..geometry import Box, Shape, cut, row_major_strides
+from ..serialization.references import TensorRef
+from ..storage.ranged import Slab
+from .delivery import TensorRead
 
 
 class View(NamedTuple):
