@@ -3,31 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import product
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..errors import CheckpointLayoutError
-from ..geometry import Box, Shape
+from ..geometry import Box
 from ..planning.layout import Copies
+from ..planning.placements import Cut, Piece, local_pieces
 from ..state.leaves import InferredShard
-
-
-class _Cut(NamedTuple):
-    """What one mesh dimension does to a tensor axis."""
-
-    axis: int
-    part: int
-    parts: int
-    stride: int  # A strided shard takes its part from each of this many pieces.
-
-
-class _Piece(NamedTuple):
-    box: Box
-    local: tuple[slice, ...]
 
 
 def dtensor_shards(key: str, tensor: Any) -> list[InferredShard]:
@@ -37,7 +21,7 @@ def dtensor_shards(key: str, tensor: Any) -> list[InferredShard]:
     check_not_meta(key, local)
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     coordinate = mesh.get_coordinate()
-    pieces: Sequence[_Piece] | None = ()
+    pieces: Sequence[Piece] | None = ()
     replica = [0]
     if coordinate is not None:
         cuts = []
@@ -46,13 +30,13 @@ def dtensor_shards(key: str, tensor: Any) -> list[InferredShard]:
                 replica.append(part)
             elif type(placement).__name__ in ("Shard", "_StridedShard"):
                 stride = int(getattr(placement, "split_factor", 1))
-                cuts.append(_Cut(placement.dim % len(shape), part, parts, stride))
+                cuts.append(Cut(placement.dim % len(shape), part, parts, stride))
             else:
                 raise CheckpointLayoutError(
                     f"The DTensor {key!r} has the placement {placement!r}, which cannot be stored; "
                     "redistribute it to Shard or Replicate"
                 )
-        pieces = _pieces(shape, tuple(cuts), tuple(local.shape))
+        pieces = local_pieces(shape, tuple(cuts), tuple(local.shape))
     if pieces is None:
         raise CheckpointLayoutError(
             f"The DTensor {key!r} has the local shape {tuple(local.shape)}, which its placements "
@@ -74,61 +58,3 @@ def check_not_meta(key: str, tensor: torch.Tensor) -> None:
         raise CheckpointLayoutError(
             f"{key!r} is on the meta device, so it holds no values; call to_empty() on the model"
         )
-
-
-@lru_cache(maxsize=4096)
-def _pieces(shape: Shape, cuts: tuple[_Cut, ...], local: Shape) -> tuple[_Piece, ...] | None:
-    per_axis = []
-    for axis, length in enumerate(shape):
-        own = [cut for cut in cuts if cut.axis == axis]
-        # The two orders differ only for uneven sizes, where FSDP2 and distribute_tensor disagree.
-        options = (_runs(length, order) for order in (_in_order_of_cutting(own), own))
-        runs = next((runs for runs in options if sum(map(len, runs)) == local[axis]), None)
-        if runs is None:
-            return None
-        starts = [sum(map(len, runs[:position])) for position in range(len(runs))]
-        per_axis.append(list(zip(runs, starts, strict=True)))
-    return tuple(
-        _Piece(
-            Box(tuple(run.start for run, _ in cell), tuple(len(run) for run, _ in cell)),
-            tuple(slice(start, start + len(run)) for run, start in cell),
-        )
-        for cell in product(*per_axis)
-    )
-
-
-def _in_order_of_cutting(cuts: list[_Cut]) -> list[_Cut]:
-    """FSDP2 marks its cut as strided when it cuts what later mesh dimensions have cut before."""
-    ordered: list[_Cut] = []
-    for cut in reversed(cuts):
-        earlier = next(
-            (
-                n
-                for n in range(len(ordered) + 1)
-                if prod(c.parts for c in ordered[:n]) == cut.stride
-            ),
-            None,
-        )
-        if earlier is None:
-            return cuts
-        ordered.insert(earlier, cut._replace(stride=1))
-    return ordered
-
-
-def _runs(length: int, cuts: Sequence[_Cut]) -> list[range]:
-    """The indices of an axis that are left after the cuts, in their local order."""
-    runs = [range(length)] if length else []
-    for cut in cuts:
-        pieces = (_chunk(runs, piece, cut.stride) for piece in range(cut.stride))
-        runs = [run for piece in pieces for run in _chunk(piece, cut.part, cut.parts)]
-    return runs
-
-
-def _chunk(runs: list[range], part: int, parts: int) -> list[range]:
-    """As `torch.chunk`, on the concatenation of the runs."""
-    size = -(-sum(map(len, runs)) // parts)
-    start, kept = part * size, []
-    for run in runs:
-        kept.append(run[max(start, 0) : max(start + size, 0)])
-        start -= len(run)
-    return [run for run in kept if run]
