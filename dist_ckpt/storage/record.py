@@ -30,11 +30,14 @@ CLAIM = "claim"
 DRAFT, UNDO = "draft-", "undo-"
 # A member of the COMMON archive that names the save it belongs to.
 OWNER_MEMBER = "dist_ckpt_folder"
+# A COMMON of up to this size is stored twice. A larger one is stored once, where that is safe.
+SMALL_COMMON_BYTES = 64 << 10
 
 _FOLDER = re.compile(r"save-[0-9a-f]{12}-[0-9a-f]{12}")
 _FOOTER = struct.Struct("<II8s")
 _MAGIC = b"DISTCKPT"
 _MARKER_LIMIT = 1 << 20
+_OWNER_BYTES = 256  # OWNER_MEMBER is the archive's first member.
 
 
 class Format(NamedTuple):
@@ -140,6 +143,19 @@ def current_record(store: Store) -> Record | None:
             ):
                 return record
     return None
+
+
+def common_name(store: Store, record: Record) -> str:
+    """The file that holds the record's common state, relative to the location.
+
+    On S3 a save deletes its folder's copy of a large one once the top file is in place. That can
+    happen under a reader who came just after the commit: after a MissingFileError, ask again.
+    """
+    own = f"{record.folder}/{COMMON}"
+    if record.common.size <= SMALL_COMMON_BYTES or store.size(own) is not None:
+        return own
+    top = store.head(COMMON, _OWNER_BYTES)
+    return COMMON if top and record.folder.encode() in top.data else own
 
 
 def encode_marker(saved: Format) -> bytes:
