@@ -34,6 +34,7 @@ from dist_ckpt.planning.layout import Layout
 from dist_ckpt.planning.plan import PlanOptions, RankPlan, plan_save
 from dist_ckpt.planning.transport import pack_layout, unpack_layouts
 from dist_ckpt.planning.validation import merge_layouts
+from dist_ckpt.serialization.packing import write_archive
 from dist_ckpt.state.shards import LocalShards
 from dist_ckpt.storage.commit import Transaction, write_common
 from dist_ckpt.storage.record import Format, new_folder_name
@@ -161,7 +162,7 @@ def commit_and_open(
         transaction.begin()
         folder = watch.store.within(transaction.folder)
         summary = SaveSummary(folder, transaction.folder, plans[0].tensors, receipts)
-        common = write_common(folder, [b"unused"])
+        common = write_common(folder, lambda file: write_archive(file, {}), 0)
         _, committing = timed(
             lambda: transaction.commit(
                 Format(strategy.backend, strategy.version),

@@ -75,8 +75,8 @@ def remove_sharded_tensors(
     publisher = Publisher(watch, strategy, folder, overwrite=True, metrics=metrics)
     try:
         publisher.begin()
-        archive = common.archive({OWNER_MEMBER: folder.encode()})
-        share = Share(strategy, folder, 0, tensor_chunks, object_chunks, archive, note)
+        members = common.members({OWNER_MEMBER: folder.encode()})
+        share = Share(strategy, folder, 0, tensor_chunks, object_chunks, members, note)
         publisher.commit(tensors, [share.write(watch)])
     finally:
         publisher.end()

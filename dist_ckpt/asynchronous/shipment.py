@@ -37,7 +37,7 @@ class Shipment:
     note: Any
     tensor_rows: bytes  # Pickled once for each plan, not for each save.
     objects: list[tuple[str, int, int]]
-    common: tuple[int, int]
+    common: dict[str, tuple[int, int]]  # The members of its archive.
 
     def write(self, memory: memoryview, cancelled: Callable[[], bool] = bool) -> Delivered:
         start_time = time.perf_counter()
@@ -64,16 +64,8 @@ class Shipment:
         objects = [
             Chunk(key, end - start, (memory[start:end],)) for key, start, end in self.objects
         ]
-        common = memory[slice(*self.common)]
-        share = Share(
-            self.strategy,
-            self.folder,
-            self.rank,
-            tensors,
-            objects,
-            [common] if common else [],
-            self.note,
-        )
+        common = {name: memory[start:end] for name, (start, end) in self.common.items()}
+        share = Share(self.strategy, self.folder, self.rank, tensors, objects, common, self.note)
         return Delivered(
             pickle.dumps(share.write(watch, cancelled)), time.perf_counter() - start_time
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import pickle
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from ..memory import copy_values, is_raw
 from ..planning.layout import OBJECT, Layout
 from ..planning.plan import RankPlan
 from ..planning.writers import Assignment
+from ..serialization.encoding import MemberData, StagedTensor
 from ..storage.store import Bytes
 from .buffers import Buffer, pool
 from .shipment import Shipment, TensorRow
@@ -63,16 +64,18 @@ class Snapshot:
         options, writes = save.options, save.rank_plan.writes
         arrangement = _arrange(save.rank_plan, contents.layout)
         objects = contents.object_chunks(writes)
-        common = contents.common_archive(folder)
+        common = contents.common_members(folder)
         self.nbytes = sum(end - start for start, end in arrangement.spans)
         self.nbytes += sum(chunk.nbytes for chunk in objects)
-        needed = arrangement.end + sum(chunk.nbytes for chunk in objects) + sum(map(len, common))
+        needed = arrangement.end + sum(chunk.nbytes for chunk in objects)
+        needed += sum(map(len, common.values())) + _ALIGNMENT * len(common)
         self._events: list[torch.cuda.Event] = []
         self._sources: list[torch.Tensor] = []
         self._end = arrangement.end
         self.buffer = pool.acquire(needed, options.max_in_flight, save.operation.timeout)
         self._held = [self.buffer]
         try:
+            common_spans = self._copy_common(common)
             rest = self._copy_whole_tensors(contents, arrangement)
             self._copy_tensors(contents.tensor_parts(list(rest.values())), list(rest))
             self.shipment = Shipment(
@@ -85,7 +88,7 @@ class Snapshot:
                 save.rank_plan.note,
                 arrangement.rows,
                 [(chunk.key, *self._append(chunk.pieces())) for chunk in objects],
-                self._append(common),
+                common_spans,
             )
             if not options.overlap_staging:
                 self.wait()
@@ -113,6 +116,26 @@ class Snapshot:
             self._end += len(piece)
         return start, self._end
 
+    def _copy_common(self, members: Mapping[str, MemberData]) -> dict[str, tuple[int, int]]:
+        """Never overlapped with training, which may change a plain value at any time."""
+        memory, spans = self.buffer.memory, {}
+        copies = []
+        for name, data in members.items():
+            start = self._end + -self._end % _ALIGNMENT
+            end = self._end = start + len(data)
+            spans[name] = start, end
+            if isinstance(data, StagedTensor):
+                copies.append((memory[start:end], data.tensor.detach()))
+            elif end - start < _LARGE_COPY_BYTES or isinstance(data, bytes):
+                memory[start:end] = data
+            elif torch.get_num_threads() > 1:
+                copies.append((memory[start:end], torch.frombuffer(data, dtype=torch.uint8)))
+            else:
+                _copy_bytes(memory[start:end], data)
+        self._copy_values(copies)
+        self.wait()
+        return spans
+
     def _copy_whole_tensors(
         self, contents: Contents, arrangement: _Arrangement
     ) -> dict[tuple[int, int], Assignment]:
@@ -133,20 +156,23 @@ class Snapshot:
     def _copy_tensors(self, parts: Iterable[TensorPart], spans: Sequence[tuple[int, int]]) -> None:
         memory = self.buffer.memory
         use_threads = torch.get_num_threads() > 1
-        on_cuda = defaultdict(list)
+        copies = []
         for (_, shard, box), (start, end) in zip(parts, spans, strict=True):
             source = shard.memory(box)
             if source is not None and not (use_threads and end - start >= _LARGE_COPY_BYTES):
-                # Unlike an assignment between views, numpy lets go of the GIL.
-                np.copyto(
-                    np.frombuffer(memory[start:end], np.uint8), np.frombuffer(source, np.uint8)
-                )
-                continue
-            target = torch.frombuffer(memory[start:end], dtype=shard.tensor.dtype).view(box.sizes)
-            if shard.tensor.is_cuda:
-                on_cuda[shard.tensor.device].append((target, shard.view(box)))
+                _copy_bytes(memory[start:end], source)
             else:
-                copy_values(target, shard.view(box))
+                copies.append((memory[start:end], shard.view(box)))
+        self._copy_values(copies)
+
+    def _copy_values(self, sources: Iterable[tuple[memoryview, torch.Tensor]]) -> None:
+        on_cuda = defaultdict(list)
+        for memory, source in sources:
+            target = torch.frombuffer(memory, dtype=source.dtype).view(source.shape)
+            if source.is_cuda:
+                on_cuda[source.device].append((target, source))
+            else:
+                copy_values(target, source)
         for device, copies in on_cuda.items():
             self._copy_from_cuda(device, copies)
 
@@ -164,6 +190,11 @@ class Snapshot:
                     copy_values(target, source, non_blocking=True)
             finally:
                 self._events.append(stream.record_event())
+
+
+def _copy_bytes(target: memoryview, source: memoryview) -> None:
+    # Unlike an assignment between views, numpy lets go of the GIL.
+    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
 def _pin(buffer: Buffer) -> None:

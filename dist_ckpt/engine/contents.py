@@ -15,13 +15,12 @@ from ..memory import ShardMemory, stage
 from ..planning.layout import OBJECT, ShardSpec, TensorInfo
 from ..planning.writers import Assignment
 from ..plugins.writing import Chunk, TensorChunk
-from ..serialization.encoding import Encoded, encode, encode_as_loaded
+from ..serialization.encoding import Encoded, MemberData, encode, encode_as_loaded
 from ..serialization.fingerprint import digest, fingerprint
 from ..state.leaves import StateDict, StreamedTensor
 from ..state.shards import LocalShards
 from ..state.tree import Path, StateTree, follow
 from ..storage.record import OWNER_MEMBER
-from ..storage.store import Bytes
 
 CONTENT_METADATA = "content_metadata"
 
@@ -80,6 +79,8 @@ class Contents:
                 self.tensors.append(data)
         self.common = _with_content_metadata(tree.common(), content_metadata)
         self._encoded_common = pickled(self.common, "state") if rank == 0 else None
+        if self._encoded_common:
+            self.tensors += self._encoded_common.staged_tensors()
 
     def layer_values(self) -> dict[Path, Any]:
         """The plain values that belong to one layer or parameter, such as an int for its step."""
@@ -128,9 +129,10 @@ class Contents:
         }
         return [Chunk(name, sum(map(len, archive)), archive) for name, archive in archives.items()]
 
-    def common_archive(self, folder: str) -> list[Bytes]:
+    def common_members(self, folder: str) -> dict[str, MemberData]:
+        """OWNER_MEMBER must stay the first: `common_name` looks for it in the file's head."""
         encoded = self._encoded_common
-        return encoded.archive({OWNER_MEMBER: folder.encode()}) if encoded else []
+        return encoded.members({OWNER_MEMBER: folder.encode()}) if encoded else {}
 
     def digests(self, assignments: Sequence[Assignment]) -> list[tuple[str, Box, bytes]]:
         tensors = self.tensor_chunks(assignments)

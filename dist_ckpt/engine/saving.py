@@ -156,7 +156,7 @@ class Save:
                 self.operation.rank,
                 contents.tensor_chunks(writes),
                 contents.object_chunks(writes),
-                contents.common_archive(self.folder),
+                contents.common_members(self.folder),
                 self.rank_plan.note,
             )
             self.nbytes = sum(chunk.nbytes for chunk in (*share.tensors, *share.objects))

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk, WriteJob
+from ..serialization.packing import Members, rough_size, write_archive
 from ..storage.commit import write_common
-from ..storage.store import Bytes, Checksum
+from ..storage.store import Checksum
 from ..storage.watch import Watch, run_together
 
 
@@ -25,19 +26,21 @@ class Share:
     rank: int
     tensors: Sequence[TensorChunk]
     objects: Sequence[Chunk]
-    common: Sequence[Bytes]  # Empty except on the first rank.
+    common: Members  # Empty except on the first rank.
     note: Any = None
 
     def write(self, watch: Watch, cancelled: Callable[[], bool] = bool) -> Written:
         """Returns once the share is durable."""
         store = watch.store.within(self.folder)
+        fill = partial(write_archive, members=self.common)
+        common = partial(write_common, store, fill, rough_size(self.common))
 
         def work() -> Written:
             job = WriteJob(store, self.rank, self.tensors, self.objects, self.note, watch.timeout)
-            if store.is_remote and self.common:  # It spares a round trip.
-                steps = partial(self.strategy.write, job), partial(write_common, store, self.common)
-                return Written(*run_together(*steps))
-            receipt = self.strategy.write(job)
-            return Written(receipt, write_common(store, self.common) if self.common else None)
+            if not self.common:
+                return Written(self.strategy.write(job), None)
+            if store.is_remote:  # It spares a round trip.
+                return Written(*run_together(partial(self.strategy.write, job), common))
+            return Written(self.strategy.write(job), common())
 
         return watch.run(work, cancelled)

@@ -1,12 +1,11 @@
-"""The zip container of `torch.save`."""
+"""Reads the zip container of `torch.save`."""
 
 from __future__ import annotations
 
 import io
 import struct
 import zipfile
-from collections.abc import Mapping
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, NamedTuple, cast
 
 from zlib_ng.zlib_ng import crc32
 
@@ -15,32 +14,11 @@ from .limits import MAX_INFLATED_BYTES, MAX_JSON_BYTES
 
 PICKLE = "data.pkl"
 MAGIC = b"PK\3\4"
-FIXED_MEMBERS = {"byteorder": b"little", "version": b"3\n"}
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 HEADER_BYTES = _LOCAL_HEADER.size
 MAX_DEFLATE_RATIO = 1032
 _PIECE_BYTES = 4 << 20
-
-
-class _Collector(io.RawIOBase):
-    """Keeps what is written to it by reference, so that no tensor is copied."""
-
-    def __init__(self) -> None:
-        self.buffers: list[Bytes] = []
-
-    def write(self, data: Any) -> int:
-        self.buffers.append(data)
-        return len(data)
-
-
-def pack(members: Mapping[str, Bytes]) -> list[Bytes]:
-    """An archive, as buffers to be written in order."""
-    collector = _Collector()
-    with zipfile.ZipFile(cast(IO[bytes], collector), "w") as archive:
-        for name, data in {**members, **FIXED_MEMBERS}.items():
-            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
-    return collector.buffers
 
 
 class Member(NamedTuple):

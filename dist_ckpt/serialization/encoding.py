@@ -10,28 +10,60 @@ import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import CheckpointingException, abridge, describe
-from ..geometry import row_major_strides
-from ..memory import PLAIN_TYPES, tensor_bytes, why_not_dense
+from ..geometry import Box, Shape, row_major_strides
+from ..memory import PLAIN_TYPES, ShardMemory, raw_memory, tensor_bytes, why_not_dense
 from ..storage.store import Bytes
-from .archive import PICKLE, pack
+from .archive import PICKLE
 from .decoding import unpickle
+from .limits import checked_shape
+from .packing import pack
 from .placeholder import Placeholder, placeholder_class
+
+_STAGING_BYTES = 8 << 20
+_ATOMS = {type(None), bool, int, float, str}
+_PRUNED_DEPTH = 8
+
+
+class StagedTensor:
+    """A tensor on a device, or one that is not contiguous. It is copied only as it is written."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __len__(self) -> int:
+        return self.tensor.nbytes
+
+    def pieces(self) -> Iterator[memoryview]:
+        box = Box((0,) * self.tensor.ndim, tuple(self.tensor.shape))
+        return ShardMemory(self.tensor, box).staged(box, _STAGING_BYTES)
+
+
+MemberData = Bytes | StagedTensor
 
 
 class Encoded(NamedTuple):
-    """A pickled value. `storages` may be the memory of its tensors, not copies."""
+    """A pickled value. `storages` refer to its tensors, and are no copies."""
 
     pickled: bytes
-    storages: list[memoryview]
+    storages: list[memoryview | StagedTensor]
+
+    def staged_tensors(self) -> list[torch.Tensor]:
+        return [data.tensor for data in self.storages if isinstance(data, StagedTensor)]
+
+    def members(self, extra_members: Mapping[str, bytes] | None = None) -> dict[str, MemberData]:
+        """What its archive holds, in order. The extra ones lead, to be found in a file's head."""
+        data = {f"data/{key}": memory for key, memory in enumerate(self.storages)}
+        return {**(extra_members or {}), PICKLE: self.pickled, **data}
 
     def archive(self, extra_members: Mapping[str, bytes] | None = None) -> list[Bytes]:
-        data = {f"data/{key}": memory for key, memory in enumerate(self.storages)}
-        return pack({PICKLE: self.pickled, **data, **(extra_members or {})})
+        """For small values: staged tensors are copied whole."""
+        return pack(self.members(extra_members))
 
 
 class _StorageKey(int):
@@ -39,7 +71,8 @@ class _StorageKey(int):
 
 
 class _TensorRules:
-    storages: list[memoryview]
+    storages: list[memoryview | StagedTensor]
+    keys: dict[object, _StorageKey]  # By the view of memory that they hold.
 
     def persistent_id(self, obj: Any) -> Any:
         if type(obj) is not _StorageKey:
@@ -63,14 +96,34 @@ class _TensorRules:
             if vars(obj):
                 return torch._utils._rebuild_parameter_with_state, (*args, vars(obj))
             return torch._utils._rebuild_parameter, args
-        self.storages.append(tensor_bytes(obj))
-        shape = tuple(obj.shape)
-        storage = (_StorageKey(len(self.storages) - 1), 0, shape, row_major_strides(shape))
+        shape, strides = _dense_layout(obj.shape)
+        storage = (self._storage_key(obj, shape), 0, shape, strides)
         rebuild = torch._utils._rebuild_tensor_v3
         args = (*storage, obj.requires_grad, OrderedDict(), obj.dtype)
         if vars(obj):
             return torch._tensor._rebuild_from_type_v2, (rebuild, torch.Tensor, args, vars(obj))
         return rebuild, args
+
+    def _storage_key(self, tensor: torch.Tensor, shape: Shape) -> _StorageKey:
+        """The same for tensors that are the same view of the same memory, as tied weights are."""
+        key = _StorageKey(len(self.storages))
+        if 0 in shape:
+            self.storages.append(memoryview(bytearray()))
+            return key
+        memory = raw_memory(tensor)
+        view: tuple[object, ...] = (tensor.data_ptr(), tensor.dtype, shape)
+        if memory is None:
+            view += (tensor.device, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        if self.keys.setdefault(view, key) is key:
+            self.storages.append(StagedTensor(tensor) if memory is None else memory)
+        return self.keys[view]
+
+
+@lru_cache(maxsize=1024)
+def _dense_layout(size: torch.Size) -> tuple[Shape, Shape]:
+    """The shape and strides. Being the same objects each time, they are pickled once."""
+    shape = checked_shape(size)
+    return shape, row_major_strides(shape)
 
 
 class _Pickler(_TensorRules, pickle.Pickler):
@@ -101,7 +154,7 @@ class _RestoringPickler(_TensorRules, pickle._Pickler):
 def _dump(pickler_class: Any, value: Any) -> Encoded:
     file = io.BytesIO()
     pickler = pickler_class(file, protocol=2)  # The only one that Megatron's loader takes.
-    pickler.storages = []
+    pickler.storages, pickler.keys = [], {}
     pickler.dump(value)
     return Encoded(file.getvalue(), pickler.storages)
 
@@ -125,18 +178,47 @@ def encode(value: Any, what: str, *, listed: bool = False) -> Encoded:
 
 def _encode(value: Any) -> Encoded:
     encoded = _dump(_Pickler, value)
+    trial = _dump(_Pickler, _doubtful_part(value, 0, {}))
 
     def storage_bytes(key: str) -> torch.Tensor:
-        memory = encoded.storages[int(key)] or bytearray(1)
-        return torch.frombuffer(memory, dtype=torch.uint8)
+        data = trial.storages[int(key)]
+        memory = tensor_bytes(data.tensor) if isinstance(data, StagedTensor) else data
+        return torch.frombuffer(memory or bytearray(1), dtype=torch.uint8)
 
-    _, unknown = unpickle(encoded.pickled, storage_bytes)
+    _, unknown = unpickle(trial.pickled, storage_bytes)
     if unknown:
         raise CheckpointingException(
             f"it needs {abridge(sorted(unknown))}, which loading does not allow. Store plain "
             "values instead, or call torch.serialization.add_safe_globals before saving and loading"
         )
     return encoded
+
+
+def _doubtful_part(value: Any, depth: int, seen: dict[int, Any]) -> Any:
+    """What is left of a value without the entries that surely load; None if nothing is.
+
+    The guarded unpickler takes ten times as long over a small tensor as writing it does.
+    """
+    kind = type(value)
+    if kind in _ATOMS:
+        return None
+    if kind in PLAIN_TYPES:
+        return _doubtful_part(vars(value), depth + 1, seen) if vars(value) else None
+    if kind not in (dict, OrderedDict, list, tuple) or depth > _PRUNED_DEPTH:
+        return value
+    if kind is tuple and tuple in map(type, value):
+        return value  # Loading limits how often tuples may repeat one another.
+    if id(value) in seen:
+        return seen[id(value)]
+    seen[id(value)] = value  # For a container that holds itself.
+    children = value
+    if kind is dict or kind is OrderedDict:
+        children = [key for key in value if type(key) not in _ATOMS] + list(value.values())
+        if kind is OrderedDict:
+            children += vars(value).values()
+    parts = (_doubtful_part(child, depth + 1, seen) for child in children)
+    seen[id(value)] = [part for part in parts if part is not None] or None
+    return seen[id(value)]
 
 
 def _find_culprit(value: Any, error: Exception, seen: set[int]) -> tuple[str, str]:

@@ -34,7 +34,7 @@ from .record import (
     read_marker,
     save_folders,
 )
-from .store import Bytes, Checksum, Store, read_pieces
+from .store import Bytes, Checksum, FileWriter, Store, read_pieces
 
 _Content = Callable[[], Iterable[Bytes]]
 
@@ -43,12 +43,12 @@ _unfinished: set[str] = set()
 _unfinished_lock = threading.Lock()
 
 
-def write_common(store: Store, archive: Sequence[Bytes]) -> Checksum:
+def write_common(store: Store, fill: Callable[[FileWriter], Checksum], size_hint: int) -> Checksum:
     """Write the common state into a save's folder: its own copy, and the one for Megatron."""
     for name in (COMMON,) if store.has_atomic_put else (COMMON, DRAFT + COMMON):
-        with store.create(name) as file:
-            file.write(archive, stable=True)
-    return Checksum.of(archive)
+        with store.create(name, size_hint) as file:
+            checksum = fill(file)
+    return checksum
 
 
 def is_link(store: Store, name: str) -> bool:

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import pickle
-import struct
 from functools import lru_cache
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from dist_ckpt.geometry import Shape, row_major_strides
-from dist_ckpt.serialization.archive import FIXED_MEMBERS, PICKLE
+from dist_ckpt.serialization.archive import PICKLE
+from dist_ckpt.serialization.packing import (
+    CRC_FOLLOWS_DATA,
+    FIXED_MEMBERS,
+    aligned_header,
+    descriptor,
+    directory_entry,
+    end_records,
+    whole_member,
+)
 
 from . import opcodes
-
-_LOCAL = struct.Struct("<4sHHHHHIIIHH")
-_DESCRIPTOR = struct.Struct("<4sIII")
-_CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
-_END = struct.Struct("<4sHHHHIIH")
-_ZIP_VERSION = 20
-_CRC_FOLLOWS_DATA = 0x08
-_EPOCH = (0, 0x21)  # Midnight, 1 January 1980.
-_ALIGNMENT = 64
 
 
 class Frame:
@@ -31,23 +30,17 @@ class Frame:
         members = {PICKLE: _tensor_pickle(dtype, sizes, nbytes), **FIXED_MEMBERS}
         for member, data in members.items():
             name = f"archive/{member}".encode()
-            directory += _central_entry(name, 0, crc32(data), len(data), len(head))
-            head += _local_header(name, 0, crc32(data), len(data), b"") + data
+            directory += directory_entry(name, 0, crc32(data), len(data), len(head))
+            head += whole_member(name, data)
 
         # The data goes last, so that its CRC is needed only after it has been written.
         name = b"archive/data/0"
-        padding = -(len(head) + _LOCAL.size + len(name) + 4) % _ALIGNMENT
-        extra = b"FB" + padding.to_bytes(2, "little") + bytes(padding)
-        entry = _central_entry(name, _CRC_FOLLOWS_DATA, 0, nbytes, len(head))
-        self.head = head + _local_header(name, _CRC_FOLLOWS_DATA, 0, 0, extra)
-        descriptor = _DESCRIPTOR.pack(b"PK\7\x08", 0, nbytes, nbytes)
-        count, start = len(members) + 1, len(self.head) + nbytes + len(descriptor)
-        end = _END.pack(b"PK\5\6", 0, 0, count, count, len(directory + entry), start, 0)
-        self._around_crcs = (
-            descriptor[:4],
-            descriptor[8:] + directory + entry[:16],
-            entry[20:] + end,
-        )
+        entry = directory_entry(name, CRC_FOLLOWS_DATA, 0, nbytes, len(head))
+        self.head = head + aligned_header(name, nbytes, len(head))
+        trailer = descriptor(0, nbytes)
+        start = len(self.head) + nbytes + len(trailer)
+        end = end_records(len(members) + 1, len(directory + entry), start)
+        self._around_crcs = (trailer[:4], trailer[8:] + directory + entry[:16], entry[20:] + end)
         self.length = start + len(directory + entry + end)
         self._head_share = crc32_combine(crc32(self.head), 0, nbytes)
 
@@ -58,16 +51,6 @@ class Frame:
 
 
 frame_for = lru_cache(maxsize=4096)(Frame)
-
-
-def _local_header(name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
-    fields = (_ZIP_VERSION, flags, 0, *_EPOCH, crc, size, size, len(name), len(extra))
-    return _LOCAL.pack(b"PK\3\4", *fields) + name + extra
-
-
-def _central_entry(name: bytes, flags: int, crc: int, size: int, offset: int) -> bytes:
-    fields = (_ZIP_VERSION, _ZIP_VERSION, flags, 0, *_EPOCH, crc, size, size, len(name))
-    return _CENTRAL.pack(b"PK\1\2", *fields, 0, 0, 0, 0, 0, offset) + name
 
 
 def _tensor_pickle(dtype: str, sizes: Shape, nbytes: int) -> bytes:
