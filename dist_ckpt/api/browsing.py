@@ -20,11 +20,13 @@ from ..plugins.reading import ForeignReader, LoadShardedStrategy
 from ..plugins.registry import StrategyName
 from ..ranks.operation import DEFAULT_TIMEOUT, parse_timeout
 from ..serialization.decoding import Decoder
+from ..serialization.nesting import without_tensors
 from ..state.leaves import ShardedObject, ShardedTensor, StateDict
+from ..state.notes import Notes
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..storage.location import Location, StorageOptions, open_store
-from ..storage.record import COMMON, INDEX, MARKER, METADATA
+from ..storage.record import COMMON, INDEX, MARKER, METADATA, common_name
 from ..storage.store import Store
 from ..storage.watch import Watch
 from .arguments import positive_int
@@ -48,10 +50,18 @@ class OpenCheckpoint:
         tensors: The dtype and global shape of each tensor, by key.
         object_keys: The `unique_key` of each ShardedObject.
         key_paths: Where tensors were in the saved state's nesting, if the format records that.
+        common_keys: Those of `tensors` that are plain tensors of the common state.
+        unsupported: Why a value cannot be read, by key. Such keys are not in `tensors`.
+        metrics: What was saved as `metrics`.
     """
 
     def __init__(
-        self, watch: Watch, checkpoint: opening.Checkpoint, verify: bool, memory_budget: int
+        self,
+        watch: Watch,
+        checkpoint: opening.Checkpoint,
+        verify: bool,
+        memory_budget: int,
+        common_tensors: bool = False,
     ) -> None:
         self._watch, self._checkpoint, self._reader = watch, checkpoint, checkpoint.reader
         self._verify, self._memory_budget = verify, memory_budget
@@ -62,19 +72,29 @@ class OpenCheckpoint:
         self.tensors: Mapping[str, TensorInfo] = self._reader.tensors
         self.object_keys: Collection[str] = self._reader.object_keys
         self.key_paths: Mapping[str, tuple[Any, ...]] = self._reader.key_paths
+        self.unsupported: Mapping[str, str] = self._reader.unsupported
+        record = checkpoint.located.record
+        self.metrics: Mapping[str, float] = record.metrics if record else {}
+        self.common_keys: Collection[str] = ()
+        if common_tensors and (file := checkpoint.common_file):
+            self.common_keys = plain = watch.run(lambda: file.tensors)
+            self.tensors = {**self.tensors, **{key: own.info for key, own in plain.items()}}
+            self.key_paths = {**self.key_paths, **{key: own.path for key, own in plain.items()}}
+
+    @property
+    def _notes(self) -> Notes:
+        return self._watch.run(lambda: self._checkpoint.notes)
 
     def chunks(self, key: str) -> Sequence[Box]:
         """The boxes in which a tensor is stored."""
         self._info(key)
-        return self._watch.run(lambda: self._reader.chunks(key))
+        return self._watch.run(lambda: self._chunks(key))
 
     def cover_faults(self) -> dict[str, str]:
         """For each tensor whose chunks do not hold every element once, what is wrong."""
         faults = {}
         for key, (_, shape) in self.tensors.items():
-            if 0 not in shape and (
-                fault := find_cover_fault(Box.whole(shape), self._reader.chunks(key))
-            ):
+            if 0 not in shape and (fault := find_cover_fault(Box.whole(shape), self._chunks(key))):
                 kind = "overlapping chunks" if fault.holders else "no stored chunk"
                 faults[key] = f"{kind} for region {fault.region}"
         return faults
@@ -93,7 +113,7 @@ class OpenCheckpoint:
                     **{name: 0 for name in (COMMON, MARKER) if self.store.size(name) is not None},
                     **(inside or dict.fromkeys(_walk(self.store, record.folder), 0)),
                     f"{record.folder}/{INDEX}": record.index.size,
-                    f"{record.folder}/{COMMON}": record.common.size,
+                    common_name(self.store, record): record.common.size,
                 }
             return [StoredFile(name, self.store.size(name), n) for name, n in needed.items()]
 
@@ -126,17 +146,22 @@ class OpenCheckpoint:
     def read_object(self, unique_key: str) -> Any:
         return self.read({unique_key: ShardedObject.empty_from_unique_key(unique_key)})[unique_key]
 
-    def read_common(self) -> StateDict:
-        """All values that are not sharded."""
-        decoder = Decoder(verify=self._verify)
-        common = self._watch.run(lambda: self._checkpoint.read_common(decoder))
+    def read_common(self, *, whole: bool = False) -> StateDict:
+        """All values that are not sharded. Only with `whole` are `common_keys` among them."""
+        decoder, skipped = Decoder(verify=self._verify), () if whole else self.common_keys
+        common = self._watch.run(lambda: self._checkpoint.read_common(decoder, skipped))
         issue_warnings(placeholder_warnings(decoder))
-        return common
+        return without_tensors(common, [self.key_paths[k] for k in skipped]) if skipped else common
 
     def audit(self) -> list[str]:
         """Raise for damage that reading everything would not show. Says what cannot be checked."""
         reader = self._reader
+        if record := self._checkpoint.located.record:
+            self._watch.run(lambda: opening.audit_top_common(self.store, record))
         return self._watch.run(reader.audit) if isinstance(reader, ForeignReader) else []
+
+    def _chunks(self, key: str) -> Sequence[Box]:
+        return (self._checkpoint.extended if key in self.common_keys else self._reader).chunks(key)
 
     def _info(self, key: str) -> TensorInfo:
         if key not in self.tensors:
@@ -149,14 +174,20 @@ def open_checkpoint(
     strategy: LoadShardedStrategy | StrategyName | None = None,
     *,
     verify: bool = True,
+    common_tensors: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     timeout: float | timedelta | None = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
 ) -> OpenCheckpoint:
-    """Read a checkpoint's metadata. The arguments are those of `load`."""
+    """Read a checkpoint's metadata.
+
+    With `common_tensors`, the plain tensors in the common state get keys, and can be read as the
+    others can. The other arguments are those of `load`.
+    """
     watch = Watch(open_store(checkpoint_dir, storage_options), parse_timeout(timeout))
     checkpoint = opening.open_checkpoint(watch, strategy, verify=verify)
-    return OpenCheckpoint(watch, checkpoint, verify, positive_int("memory_budget", memory_budget))
+    budget = positive_int("memory_budget", memory_budget)
+    return OpenCheckpoint(watch, checkpoint, verify, budget, common_tensors)
 
 
 def _walk(store: Store, folder: str) -> Iterator[str]:

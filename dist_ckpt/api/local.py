@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..errors import (
     CheckpointNotFoundError,
     CheckpointStorageError,
     CheckpointTimeoutError,
+    abridge,
     public_type,
 )
 from ..memory import dtype_named
@@ -106,10 +108,23 @@ def load_sharded_metadata(
 
 
 def load_plain_tensors(
-    checkpoint_dir: Location, *, storage_options: StorageOptions = None
+    checkpoint_dir: Location,
+    *,
+    common_tensors: bool = False,
+    storage_options: StorageOptions = None,
 ) -> dict[str, torch.Tensor]:
-    """Every global tensor, whole and on the CPU, by key."""
-    checkpoint = open_checkpoint(checkpoint_dir, storage_options=storage_options)
+    """Every global tensor, whole and on the CPU, by key.
+
+    With `common_tensors`, the plain tensors of the common state too.
+    """
+    checkpoint = open_checkpoint(
+        checkpoint_dir, common_tensors=common_tensors, storage_options=storage_options
+    )
+    if unsupported := [f"{key!r}: {why}" for key, why in checkpoint.unsupported.items()]:
+        raise CheckpointingException(
+            "Some tensors are unsupported; open_checkpoint(...).read_tensor reads the others:\n  "
+            + abridge(unsupported, separator="\n  ")
+        )
     return checkpoint.read(_whole_tensors(checkpoint))
 
 
@@ -137,11 +152,14 @@ def validate_against_checkpoint(
     mode, layouts = parse_strict(strict), _layouts(global_metadata)
     if validate_access_integrity:
         merge_layouts(layouts)
-    matcher = opening.open_checkpoint(watch_location(checkpoint_dir, storage_options)).matcher
+    watch = watch_location(checkpoint_dir, storage_options)
+    checkpoint = opening.open_checkpoint(watch)
+    matcher = checkpoint.matcher
     unexpected: set[str] = set()
     for rank, layout in enumerate(layouts):
         with _on_rank(rank):
-            unexpected |= matcher.match(layout, mode).unexpected
+            _, own = watch.run(partial(checkpoint.serving, layout))
+            unexpected |= own.match(layout, mode).unexpected
     matcher.missing_keys(layouts, mode)
     return matcher.missing_keys(layouts, StrictHandling.RETURN_ALL), unexpected
 

@@ -25,6 +25,7 @@ from ..memory import (
 from ..planning.layout import OBJECT
 from ..planning.request import StrictHandling
 from ..plugins.delivery import TensorRead
+from ..plugins.reading import DEFAULT_MEMORY_BUDGET as DEFAULT_MEMORY_BUDGET
 from ..plugins.reading import ObjectRead, ReadJob
 from ..serialization.decoding import Decoder
 from ..state.leaves import data_shape
@@ -32,8 +33,6 @@ from ..state.shards import LocalShards
 from ..state.tree import ABSENT
 from ..storage.store import Bytes
 from .opening import Checkpoint
-
-DEFAULT_MEMORY_BUDGET = 64 << 20
 
 
 def placeholder_warnings(decoder: Decoder) -> list[str]:
@@ -50,9 +49,9 @@ class Filling:
     """The constructor checks the request and reads nothing; `fill` then reads."""
 
     def __init__(self, checkpoint: Checkpoint, shards: LocalShards, strict: StrictHandling) -> None:
-        self._reader = checkpoint.reader
+        self._reader, matcher = checkpoint.serving(shards.layout)
         self._shards = shards
-        self._sources, self.unexpected = checkpoint.matcher.match(shards.layout, strict)
+        self._sources, self.unexpected = matcher.match(shards.layout, strict)
         self.warnings: list[str] = []
         self.nbytes = 0
         self.destinations: dict[int, ShardMemory] = {}  # By position in the layout.

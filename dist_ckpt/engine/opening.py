@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ..errors import (
     CheckpointStorageError,
     parsing,
 )
+from ..planning.layout import OBJECT, Layout
 from ..planning.request import Matcher
 from ..plugins.files import FileLoadStrategy
 from ..plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrategy
@@ -25,6 +27,7 @@ from ..plugins.registry import (
 from ..serialization.decoding import Decoder
 from ..serialization.limits import MAX_PICKLE_BYTES, limited_size
 from ..state.leaves import StateDict
+from ..state.notes import Notes
 from ..storage.peek import peek
 from ..storage.record import (
     COMMON,
@@ -34,12 +37,15 @@ from ..storage.record import (
     METADATA,
     Format,
     Record,
+    common_name,
     current_record,
     is_save_folder,
     read_marker,
 )
-from ..storage.store import Checksum, MissingFileError, Store, open_range, read_pieces
+from ..storage.store import Checksum, MissingFileError, Store, read_pieces
 from ..storage.watch import Watch, WatchedStore
+from .common_file import CommonFile, is_as_saved
+from .extended import ExtendedReader
 from .searching import Search
 
 _END_BYTES = 64 << 10
@@ -54,6 +60,7 @@ class Located(NamedTuple):
     folder: str = ""  # The folder within the location that holds the checkpoint.
     file: str = ""  # The file that is the checkpoint, or its index.
     is_file_itself: bool = False  # The location names `file`, and not its folder.
+    verify: bool = True
 
 
 def locate(store: WatchedStore, *, verify: bool, distributed_only: bool = False) -> Located:
@@ -135,7 +142,7 @@ def _locate_marked(store: Store, verify: bool) -> Located | None:
         # Without the marker a commit was cut short, and only the record and its folder count.
         if verify and marker:
             _check_top_files(store, record)
-        return Located(record.format, record)
+        return Located(record.format, record, verify=verify)
     return Located(marker, None, _fingerprint(store)) if marker else None
 
 
@@ -166,15 +173,25 @@ def _check_top_files(store: Store, record: Record) -> None:
         raise CheckpointCorruptError(
             f"{store.path(METADATA)} fails its checksum; verify=False loads without it"
         )
-    if store.size(COMMON) is None or Checksum.of(read_pieces(store, COMMON)) != record.common:
+    if store.size(COMMON) is None or not is_as_saved(store, COMMON, record.common):
         if not store.list(record.folder):
             raise CheckpointCorruptError(
                 f"{store.path(METADATA)} belongs to the save {record.folder}, which is not there"
             )
-        raise CheckpointCorruptError(
-            f"{store.path(COMMON)} is missing or is not the file that was saved; "
-            f"copy {record.folder}/{COMMON} over it"
-        )
+        raise _damaged_top_common(store, record)
+
+
+def audit_top_common(store: Store, record: Record) -> None:
+    """Opening a checkpoint passes over the large tensors in the copy that Megatron reads."""
+    if store.size(MARKER) is not None and Checksum.of(read_pieces(store, COMMON)) != record.common:
+        raise _damaged_top_common(store, record)
+
+
+def _damaged_top_common(store: Store, record: Record) -> CheckpointCorruptError:
+    problem, own = "is missing or is not the file that was saved", f"{record.folder}/{COMMON}"
+    has_spare = store.size(own) and Checksum.of(read_pieces(store, own)) == record.common
+    way_out = f"copy {own} over it" if has_spare else "use another checkpoint"
+    return CheckpointCorruptError(f"{store.path(COMMON)} {problem}; {way_out}")
 
 
 def _load_strategy(store: Store, found: Format, given: object) -> LoadShardedStrategy:
@@ -201,6 +218,8 @@ class Checkpoint:
         self.store = watch.retry_missing(lambda: _resolved(watch.store, located))
         loader = _load_strategy(self.store, located.format, strategy)
         self.reader: CheckpointReader
+        self.common_file: CommonFile | None = None  # None if another library wrote it.
+        self._extended: CheckpointReader | None = None
         if located.record is None:
             watch.retry_missing(self._check_same_foreign_metadata)
             if located.file and isinstance(loader, FileLoadStrategy):
@@ -209,26 +228,46 @@ class Checkpoint:
                 self.reader = loader.open_foreign(self.store)
             self._check_same_foreign_metadata()
             return
-        folder = self.store.within(located.record.folder)
-        self._small_files = peek(folder, INDEX, COMMON)
-        is_whole = self._small_files.existing_size(INDEX) == located.record.index.size
-        index = self._small_files.read_bytes(INDEX) if is_whole else b""
-        if not is_whole or Checksum.of([index]) != located.record.index:
+        record, folder = located.record, self.store.within(located.record.folder)
+        name = f"{record.folder}/{INDEX}"
+        files = peek(self.store, name, f"{record.folder}/{COMMON}")
+        is_whole = files.existing_size(name) == record.index.size
+        index = files.read_bytes(name) if is_whole else b""
+        if not is_whole or Checksum.of([index]) != record.index:
             raise CheckpointCorruptError(f"{folder.path(INDEX)} fails its checksum")
         with parsing(folder.path(INDEX)):
             self.reader = loader.open(folder, index)
+        self.common_file = CommonFile(
+            files, common_name(files, record), record.common, self.reader.tensors, located.verify
+        )
 
     @cached_property
     def matcher(self) -> Matcher:
-        return Matcher(self.reader.tensors, self.reader.chunks, self.reader.object_keys)
+        return _matcher(self.reader)
 
-    def read_common(self, decoder: Decoder) -> StateDict:
+    @property
+    def notes(self) -> Notes:
+        return self.common_file.notes if self.common_file else {}
+
+    @property
+    def extended(self) -> CheckpointReader:
+        """A reader that also has the plain tensors, and the other names of tied tensors."""
+        if self._extended is None and self.common_file:
+            self._extended = ExtendedReader(self.reader, self.common_file)
+        return self._extended or self.reader
+
+    def serving(self, layout: Layout) -> tuple[CheckpointReader, Matcher]:
+        """The common state is opened only for a key that the index lacks."""
+        tensors = self.reader.tensors
+        if not self.common_file or all(s.key in tensors or s.dtype == OBJECT for s in layout):
+            return self.reader, self.matcher
+        return self.extended, _matcher(self.extended)
+
+    def read_common(self, decoder: Decoder, skipped: Collection[str] = ()) -> StateDict:
+        """The places of the plain tensors with the `skipped` keys hold nothing of use."""
         common: Any = None
-        if record := self.located.record:
-            folder = self._small_files
-            if decoder.verify and Checksum.of(read_pieces(folder, COMMON)) != record.common:
-                raise CheckpointCorruptError(f"{folder.path(COMMON)} fails its checksum")
-            common = decoder.decode(open_range(folder, COMMON), folder.path(COMMON))
+        if self.common_file:
+            common = self.common_file.read_values(decoder, skipped)
         elif isinstance(self.reader, ForeignReader):
             common = self.reader.read_common(decoder)
         if not isinstance(common, dict):
@@ -242,6 +281,10 @@ class Checkpoint:
                 f"{self.store.path(file or METADATA)} is missing or is not the file that the first "
                 "rank saw; all ranks must load one checkpoint, which nothing is overwriting"
             )
+
+
+def _matcher(reader: CheckpointReader) -> Matcher:
+    return Matcher(reader.tensors, reader.chunks, reader.object_keys, reader.unsupported)
 
 
 def open_checkpoint(watch: Watch, strategy: object = None, *, verify: bool = True) -> Checkpoint:

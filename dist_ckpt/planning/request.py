@@ -76,9 +76,11 @@ class Matcher:
         tensors: Mapping[str, TensorInfo],
         chunks: Callable[[str], Sequence[Box]],
         object_names: Collection[str],
+        unsupported: Mapping[str, str],
     ) -> None:
         self._tensors = tensors
         self._chunks = chunks
+        self._unsupported = unsupported
         self._object_names = object_names
         parsed = filter(None, map(parse_object_name, object_names))
         self._object_shapes = {key: shape for key, _, shape in parsed}
@@ -121,7 +123,7 @@ class Matcher:
         if strict not in MINDING_MISSING:
             return set()
         requested = {spec.key for layout in layouts for spec in layout}
-        missing = {*self._tensors, *self._object_shapes} - requested
+        missing = {*self._tensors, *self._object_shapes, *self._unsupported} - requested
         if missing and strict is StrictHandling.RAISE_ALL:
             raise CheckpointLayoutError(
                 f"Missing keys, which the checkpoint holds but no rank requests: "
@@ -132,7 +134,7 @@ class Matcher:
     def _match_tensor(self, spec: ShardSpec) -> Sources | str | None:
         stored = self._tensors.get(spec.key)
         if stored is None:
-            return None
+            return self.explain_absence(spec.key) if spec.key in self._unsupported else None
         if stored.shape != spec.shape:
             mismatch = f"has global shape {stored.shape}, but {spec.shape} is requested"
             if len(stored.shape) != len(spec.shape):
@@ -166,6 +168,8 @@ class Matcher:
         return self.explain_absence(spec.key)
 
     def explain_absence(self, key: str) -> str:
+        if key in self._unsupported:
+            return f"is unsupported: {self._unsupported[key]}"
         if key in self._object_shapes or key in self._tensors:
             return f"is stored as {'a tensor' if key in self._tensors else 'a ShardedObject'}"
         nearest = difflib.get_close_matches(key, [*self._tensors, *self._object_shapes])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CheckpointCorruptError, CheckpointingException
@@ -16,6 +17,8 @@ from ..storage.store import Bytes, Store
 if TYPE_CHECKING:
     from ..serialization.decoding import Decoder
     from .delivery import TensorRead
+
+DEFAULT_MEMORY_BUDGET = 64 << 20
 
 
 @dataclass(slots=True)
@@ -49,6 +52,9 @@ class ReadJob:
 
 class CheckpointReader(ABC):
     """An opened checkpoint."""
+
+    # Values that the checkpoint holds but that cannot be read: the reason, by key.
+    unsupported: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, tensors: Mapping[str, TensorInfo], object_keys: Collection[str]) -> None:
         self.tensors = tensors
