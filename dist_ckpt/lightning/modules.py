@@ -10,6 +10,7 @@ import torch
 
 from ..storage.location import Location, StorageOptions
 from .checkpoint_io import DistCheckpointIO, alone
+from .imports import no_named_imports
 from .layout import OPTIMIZERS
 
 Module = TypeVar("Module", bound=pl.LightningModule | pl.LightningDataModule)
@@ -24,13 +25,14 @@ def load_from_checkpoint(
     path, is_ours = io._locate(path, alone())
     module: Module
     if not is_ours:
-        module = from_file(path, **kwargs)
+        with no_named_imports(path):
+            module = from_file(path, **kwargs)
         return module
     restoration = io._open(path, None, alone(), in_place=False)
     io._fill(path, alone(), restoration.leaves)
     restoration.checkpoint.pop(OPTIMIZERS, None)
     # A file is the only public way to Lightning's rules for calling the constructor.
-    with tempfile.TemporaryFile() as file:
+    with tempfile.TemporaryFile() as file, no_named_imports(path):
         torch.save(restoration.checkpoint, file)
         del restoration
         file.seek(0)
