@@ -85,7 +85,7 @@ class Model(pl.LightningModule):
     test_dataloader = val_dataloader
 
 
-def trainer_for(kind, epochs, *callbacks, is_stock=False, plugins=(), **io_options):
+def trainer_for(kind, epochs, *callbacks, is_stock=False, plugins=(), settings=None, **io_options):
     """`kind` is "single", "ddp", "tp", "fsdp", or for Lightning's own "fsdp to file"."""
     size, source = 1 if kind == "single" else dist.get_world_size(), stock if is_stock else ours
     plugins = list(plugins)
@@ -95,10 +95,8 @@ def trainer_for(kind, epochs, *callbacks, is_stock=False, plugins=(), **io_optio
         strategy = source.SingleDeviceStrategy()
     else:
         plugins.append(RunningRanks())
-        settings = (1, size) if kind == "tp" else (size, 1, kind == "fsdp")
-        strategy = (
-            source.DDPStrategy() if kind == "ddp" else source.ModelParallelStrategy(*settings)
-        )
+        shape = (1, size) if kind == "tp" else (size, 1, kind == "fsdp")
+        strategy = source.DDPStrategy() if kind == "ddp" else source.ModelParallelStrategy(*shape)
     return pl.Trainer(
         accelerator="cpu",
         devices=size,
@@ -107,11 +105,11 @@ def trainer_for(kind, epochs, *callbacks, is_stock=False, plugins=(), **io_optio
         max_epochs=epochs,
         callbacks=list(callbacks),
         enable_checkpointing=any(isinstance(c, pl.callbacks.Checkpoint) for c in callbacks),
-        logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         use_distributed_sampler=False,
         num_sanity_val_steps=0,
+        **{"logger": False} | (settings or {}),
     )
 
 

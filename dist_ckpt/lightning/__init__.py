@@ -10,12 +10,14 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from . import connector
 from .checkpoint_io import DistCheckpointIO
 from .modules import load_from_checkpoint
 from .strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
 # A module's `hparams` is one, and it is often passed on to another module or put in a checkpoint.
 torch.serialization.add_safe_globals([AttributeDict])
+connector.install()
 
 __all__ = [
     "DDPStrategy",

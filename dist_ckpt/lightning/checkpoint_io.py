@@ -18,12 +18,13 @@ from torch import nn
 from ..api.browsing import open_checkpoint
 from ..api.load import load
 from ..api.save import save
+from ..asynchronous.call import EXIT_GRACE_SECONDS
 from ..asynchronous.queue import AsyncCallsQueue
-from ..engine.reporting import CheckpointStats, StatsCallback
-from ..errors import CheckpointNotFoundError
+from ..engine.reporting import CheckpointStats, StatsCallback, log
+from ..errors import CheckpointingException
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
-from ..ranks.operation import DEFAULT_TIMEOUT, Operation
+from ..ranks.operation import DEFAULT_TIMEOUT, Operation, parse_timeout
 from ..state.leaves import InferredShard
 from ..storage.location import Location, StorageOptions
 from . import files
@@ -169,6 +170,17 @@ class DistCheckpointIO(CheckpointIO):
     def _wind_down(self) -> None:
         self._finalize(AsyncCallsQueue.wind_down)
 
+    def _have_all_stopped(self, group: dist.ProcessGroup | None) -> bool:
+        """After an exception: whether the other ranks have one too, or are stuck without us."""
+        patience = min(parse_timeout(self._timeout), EXIT_GRACE_SECONDS)
+        try:
+            with Operation(group, "stop after an exception", patience) as operation:
+                operation.run("stopping after an exception", lambda: None)
+        except CheckpointingException as error:
+            log.warning("Not all ranks have stopped: %s", str(error).partition(". ")[0])
+            return False
+        return True
+
     def _locate(self, path: Location, group: dist.ProcessGroup | None) -> tuple[str, bool]:
         """The first rank's path, and whether what is there is ours to read."""
         return self._on_first_rank(
@@ -186,14 +198,9 @@ class DistCheckpointIO(CheckpointIO):
         made: list[Restoration] = []
 
         def work() -> None:
-            try:
-                opened = open_checkpoint(
-                    path, timeout=self._timeout, storage_options=self._storage_options
-                )
-            except CheckpointNotFoundError as error:
-                raise CheckpointNotFoundError(
-                    f'{error}\nIf ckpt_path="last" chose it, delete it or name another checkpoint'
-                ) from error
+            opened = open_checkpoint(
+                path, timeout=self._timeout, storage_options=self._storage_options
+            )
             made.append(Restoration(opened, module, in_place=in_place))
 
         with self._begin(group) as operation:

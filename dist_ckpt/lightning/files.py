@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
+from datetime import datetime
 from pathlib import Path
 
-from ..api.local import watch_location
+from fsspec.core import url_to_fs
+
+from ..api.local import check_is_distributed_checkpoint, watch_location
 from ..engine.reporting import log
 from ..errors import CheckpointingException, CheckpointStorageError
 from ..storage.commit import delete_saves, is_link
 from ..storage.location import StorageOptions, open_store
-from ..storage.record import METADATA, current_record, save_folders
+from ..storage.record import METADATA, current_record, folder_time, save_folders
 from ..storage.store import Store
+
+_LIGHTNINGS_OWN = "meta.pt"  # In the only kind of directory that Lightning itself reads.
 
 
 def is_ours(path: str, options: StorageOptions) -> bool:
@@ -19,7 +24,42 @@ def is_ours(path: str, options: StorageOptions) -> bool:
     if path.startswith(("http://", "https://")):
         return False
     watch = watch_location(path, options)
-    return watch.run(lambda: _holds_our_save(watch.store))
+    store = watch.store
+
+    def is_ours_but_damaged() -> bool:
+        return bool(save_folders(store)) and store.size(_LIGHTNINGS_OWN) is None
+
+    return watch.run(lambda: _holds_our_save(store) or is_ours_but_damaged())
+
+
+def names_in(folder: str, options: StorageOptions) -> list[str]:
+    watch = watch_location(folder, options)
+    return watch.run(watch.store.list)
+
+
+def is_unfinished(path: str, options: StorageOptions) -> bool:
+    """Whether a save of ours began there and none was committed. A damaged one is finished."""
+    is_link_to_nothing = os.path.islink(path) and not os.path.exists(path)
+    if is_link_to_nothing or _is_empty_directory(path, options):
+        return True
+    return is_ours(path, options) and not check_is_distributed_checkpoint(
+        path, storage_options=options
+    )
+
+
+def saved_at(path: str, options: StorageOptions) -> float | None:
+    """When the checkpoint there was saved, whoever wrote it; None if there is none."""
+    watch = watch_location(path, options)
+    # A directory has no time in a bucket, and on a disk an unfinished save changes it.
+    if is_ours(path, options) and (record := watch.run(lambda: current_record(watch.store))):
+        return folder_time(record.folder).timestamp()
+    filesystem, name = url_to_fs(path, **(options or {}) if watch.store.is_remote else {})
+    if watch.store.is_remote and filesystem.isdir(name):
+        name = f"{name}/{METADATA}"
+    if not filesystem.exists(name):
+        return None
+    modified: datetime = filesystem.modified(name)
+    return modified.timestamp()
 
 
 def stand_in_for(path: str, options: StorageOptions) -> str | None:
@@ -69,9 +109,13 @@ def delete(path: str, options: StorageOptions) -> None:
 
 def delete_if_empty(path: str, options: StorageOptions) -> None:
     """Lightning would take the directory that a failed save leaves for a checkpoint."""
-    store = open_store(path, options)
-    if not store.is_remote and os.path.isdir(store.path()) and not os.listdir(store.path()):
+    if _is_empty_directory(path, options):
         delete(path, options)
+
+
+def _is_empty_directory(path: str, options: StorageOptions) -> bool:
+    store = open_store(path, options)
+    return not store.is_remote and os.path.isdir(store.path()) and not os.listdir(store.path())
 
 
 def _holds_our_save(store: Store) -> bool:

@@ -5,22 +5,29 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch import strategies
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from ..engine.reporting import log
 from ..errors import CheckpointingException
+from ..state.tree import is_dtensor
 from ..storage.location import Location, StorageOptions
 from .checkpoint_io import DistCheckpointIO, alone
 from .layout import OPTIMIZERS, WEIGHTS, check_storable
+from .loggers import watches_saves
 from .restoring import is_by_name, restore_by_name, restore_by_number, restore_weights
+
+Value = TypeVar("Value")
 
 
 class _AllRanksTakePart(Strategy):
@@ -28,6 +35,8 @@ class _AllRanksTakePart(Strategy):
 
     _in_background = False  # Only while training, whose steps finalize the saves.
     _source: str | None = None  # The checkpoint last loaded, if restoring from it is our job.
+    _all_stopped: bool | None = None  # What the roll call after an exception found.
+    _is_running = False  # Until Lightning has called the callbacks' `on_exception`.
 
     @property
     def checkpoint_io(self) -> DistCheckpointIO:
@@ -44,6 +53,10 @@ class _AllRanksTakePart(Strategy):
     def checkpoint_io(self, io: CheckpointIO) -> None:
         self._checkpoint_io = io
 
+    def connect(self, model: pl.LightningModule) -> None:
+        super().connect(model)
+        self._is_running, self._all_stopped = True, None
+
     def on_train_start(self) -> None:
         super().on_train_start()
         trainer = self._module.trainer
@@ -53,13 +66,12 @@ class _AllRanksTakePart(Strategy):
                     hparams = owner.hparams
                     values = dict(hparams) if isinstance(hparams, dict) else hparams
                     check_storable({owner.CHECKPOINT_HYPER_PARAMS_KEY: values})
-        links = any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
-        if links and self.checkpoint_io.asynchronous:
-            rank_zero_warn(
-                'Saves are synchronous, since save_last="link" would point to one that is not '
-                "finished. Use save_last=True, or DistCheckpointIO(asynchronous=False)"
-            )
-        self._in_background = not links
+        reason = _why_synchronous(trainer)
+        if reason and self.checkpoint_io.asynchronous:
+            rank_zero_warn(f"Saves are synchronous, since {reason}")
+        self._in_background = reason is None
+        if any(map(_saves_on_exception, trainer.checkpoint_callbacks)):
+            self._warn_of_exceptions()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
@@ -71,7 +83,7 @@ class _AllRanksTakePart(Strategy):
         super().on_train_end()
 
     def on_exception(self, exception: BaseException) -> None:
-        self._in_background = False
+        self._in_background = self._is_running = False
         if isinstance(self._checkpoint_io, DistCheckpointIO):
             self._checkpoint_io._wind_down()
         super().on_exception(exception)
@@ -84,6 +96,12 @@ class _AllRanksTakePart(Strategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Location, storage_options: StorageOptions = None
     ) -> None:
+        group = self._group
+        if self._is_cut_off():
+            if not (self.is_global_zero and self._first_rank_has_all()):
+                log.warning("This rank does not save %s without the others", filepath)
+                return
+            group = alone()
         # Lightning has SLURM requeue the job as soon as this save returns.
         is_urgent = os.path.basename(filepath).startswith("hpc_ckpt_")
         self.checkpoint_io._save(
@@ -92,9 +110,34 @@ class _AllRanksTakePart(Strategy):
             storage_options,
             self.lightning_module,
             self.optimizers,
-            self._group,
+            group,
             in_background=self._in_background and not is_urgent,
         )
+        for callback in self._module.trainer.checkpoint_callbacks if self._is_running else ():
+            if isinstance(callback, ModelCheckpoint):
+                callback._fs.invalidate_cache()  # Or it takes the name in a bucket for free.
+
+    def remove_checkpoint(self, filepath: Location) -> None:
+        if not self._is_cut_off():  # Its successor may not have been saved.
+            super().remove_checkpoint(filepath)  # type: ignore[arg-type]
+
+    # Lightning surrounds a save with these collectives, which a rank that is cut off must skip.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_cut_off():
+            super().barrier(*args, **kwargs)  # type: ignore[safe-super]
+
+    def broadcast(self, obj: Value, src: int = 0) -> Value:
+        return obj if self._is_cut_off() else super().broadcast(obj, src)  # type: ignore[safe-super]
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision if self._is_cut_off() else super().reduce_boolean_decision(decision, all)
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        if self._is_cut_off() and not self._first_rank_has_all():
+            return {}
+        # ModelParallelStrategy's version copies everything to the CPU, and may step the optimizer.
+        return Strategy.optimizer_state(self, optimizer)
 
     def load_checkpoint(
         self, checkpoint_path: Location, weights_only: bool | None = None
@@ -141,6 +184,32 @@ class _AllRanksTakePart(Strategy):
             raise CheckpointingException("The strategy has no model yet; call it through a Trainer")
         return self.lightning_module
 
+    def _warn_of_exceptions(self) -> None:
+        if isinstance(self.launcher, _MultiProcessingLauncher):
+            rank_zero_warn(
+                "A checkpoint on exception will not hold this training's state: with spawned or "
+                "forked ranks, Lightning saves it from the parent process"
+            )
+        elif not self._first_rank_has_all():
+            rank_zero_warn("A sharded state is saved on an exception only if all ranks raise")
+
+    def _is_cut_off(self) -> bool:
+        """Whether this rank is handling an exception that not all ranks have."""
+        if not (self._is_running and self._module.trainer.interrupted):
+            return False
+        if self._all_stopped is None:
+            self._in_background = False
+            self._all_stopped = self.checkpoint_io._have_all_stopped(self._group)
+            self.checkpoint_io._wind_down()  # An earlier save's failure must not stop the last.
+        return not self._all_stopped
+
+    def _first_rank_has_all(self) -> bool:
+        return self._module.trainer.world_size == 1 or not (
+            any(map(is_dtensor, self._module.parameters()))
+            or isinstance(self, strategies.ModelParallelStrategy)
+            or any(hasattr(optimizer, "consolidate_state_dict") for optimizer in self.optimizers)
+        )
+
     def _load_foreign(self, path: str, weights_only: bool | None) -> dict[str, Any]:
         return super().load_checkpoint(path, weights_only)
 
@@ -151,6 +220,27 @@ class _AllRanksTakePart(Strategy):
         return is_overridden("load_state_dict", module) or any(
             is_overridden("on_load_checkpoint", owner) for owner in owners
         )
+
+
+def _saves_on_exception(callback: pl.Callback) -> bool:
+    return isinstance(callback, OnExceptionCheckpoint) or (
+        isinstance(callback, ModelCheckpoint) and callback.save_on_exception
+    )
+
+
+def _why_synchronous(trainer: pl.Trainer) -> str | None:
+    if any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks):
+        return (
+            'save_last="link" would point to one that is not finished. Use save_last=True, or '
+            "DistCheckpointIO(asynchronous=False)"
+        )
+    for logger in trainer.loggers if trainer.checkpoint_callbacks else ():
+        if watches_saves(logger, trainer):
+            return (
+                f"{type(logger).__name__} is told of each as soon as it returns. "
+                "DistCheckpointIO(asynchronous=False) silences this warning"
+            )
+    return None
 
 
 class DDPStrategy(_AllRanksTakePart, strategies.DDPStrategy):
@@ -179,13 +269,9 @@ class ModelParallelStrategy(_AllRanksTakePart, strategies.ModelParallelStrategy)
                 "save_distributed_checkpoint=False"
             )
 
-    # Lightning's own versions of these copy everything to the CPU, and may step the optimizer.
-
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        # Lightning's own version copies everything to the CPU.
         return Strategy.lightning_module_state_dict(self)
-
-    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        return Strategy.optimizer_state(self, optimizer)
 
     def _load_foreign(self, path: str, weights_only: bool | None) -> dict[str, Any]:
         if not os.path.isfile(path):
