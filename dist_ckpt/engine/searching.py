@@ -22,7 +22,10 @@ _DATA_SUFFIXES = (".distcp", ".json", ".txt", ".safetensors", ".bin", ".pt")
 
 
 class Target(NamedTuple):
-    """A file in the location or, if `is_itself`, the location itself; or a folder in it."""
+    """A file in the location or, if `is_itself`, the location itself; or a folder in it.
+
+    Without a name it is the location's files together, as when each rank wrote one.
+    """
 
     name: str
     strategy: FileLoadStrategy | None = None  # None for a folder.
@@ -61,6 +64,8 @@ class Search:
                 break
         if targets or not files:
             return targets[0] if len(targets) == 1 else None
+        if spanning := self._spanning(store, names):
+            return Target("", spanning)
         if len(held := self._files_among(names)) != 1 or _is_unfinished(names):
             return None
         [(name, strategy)] = held.items()
@@ -90,6 +95,9 @@ class Search:
     def _is_checkpoint(self, store: WatchedStore) -> bool:
         is_marked = store.size(MARKER) is not None and store.size(COMMON) is not None
         return is_marked or self.detect(store) is not None
+
+    def _spanning(self, store: WatchedStore, names: Sequence[str]) -> FileLoadStrategy | None:
+        return next((s for s in self._by_file if s.spans_folder(store, names)), None)
 
     def _files_among(self, names: Sequence[str]) -> dict[str, FileLoadStrategy]:
         """By name alone. Parts are left out where an index stands for them."""
@@ -122,7 +130,7 @@ class Search:
         store = self._store.within(folder)
         try:
             names = store.list()
-            if folder and names and self._is_checkpoint(store):
+            if folder and names and (self._is_checkpoint(store) or self._spanning(store, names)):
                 return [folder], []
         except CheckpointStorageError:
             return [], []  # Such as lost+found. The search only adds to a message.

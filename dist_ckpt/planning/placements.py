@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import product
+from itertools import accumulate, product
 from math import prod
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ def local_pieces(shape: Shape, cuts: tuple[Cut, ...], local: Shape) -> tuple[Pie
         runs = next((runs for runs in options if sum(map(len, runs)) == local[axis]), None)
         if runs is None:
             return None
-        starts = [sum(map(len, runs[:position])) for position in range(len(runs))]
+        starts = [0, *accumulate(map(len, runs))][:-1]
         per_axis.append(list(zip(runs, starts, strict=True)))
     return tuple(
         Piece(

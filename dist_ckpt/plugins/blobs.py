@@ -98,7 +98,11 @@ class BlobReader:
         self._verified |= unverified
 
     def read_whole(self, key: str, blob: Blob, memory: memoryview, job: ReadJob) -> None:
-        slabs = [Slab(0, blob.size, memory)]
+        self.read_part(key, blob, 0, memory, job)
+
+    def read_part(self, key: str, blob: Blob, start: int, memory: memoryview, job: ReadJob) -> None:
+        """To verify, each call goes through the whole blob."""
+        slabs = [Slab(start, len(memory), memory)]
         if blob.layers:
             with parsing(f"{key!r} in {self._store.path(blob.file)}"):
                 self._stream(blob, slabs, verify=job.verify and bool(blob.crc))

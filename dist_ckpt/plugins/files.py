@@ -25,6 +25,10 @@ class FileLoadStrategy(LoadShardedStrategy):
         """As Hugging Face names them, variants such as `model.safetensors.index.fp16.json` too."""
         return name.endswith(".json") and any(f"{end}.index." in name for end in self.suffixes)
 
+    def spans_folder(self, store: Store, names: Sequence[str]) -> bool:
+        """Whether a folder's files are parts of one checkpoint, which `open_foreign` opens."""
+        return False
+
     @abstractmethod
     def recognizes(self, store: Store, name: str) -> bool:
         """Whether a file, which may be damaged, is in this format."""

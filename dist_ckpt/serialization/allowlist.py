@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from ..memory import find_dtype
+from .placeholder import Placeholder, placeholder_class
 from .references import StorageRef, TensorRef
 
 
@@ -32,6 +33,7 @@ class Storage(NamedTuple):
     dtype: torch.dtype
 
 
+SUBCLASS_BUILDER = "torch._tensor._rebuild_from_type_v2"
 STORAGE_TYPES = {
     "UntypedStorage": torch.uint8,
     "BoolStorage": torch.bool,
@@ -105,6 +107,8 @@ def _parameter(data: Any, requires_grad: bool, hooks: object, attributes: Any = 
 def _tensor_of_type(rebuild: Callable[..., Any], kind: Any, args: Any, attributes: Any) -> Any:
     check_call(rebuild, args)
     value = rebuild(*args)
+    if isinstance(value, Placeholder):  # A wrapper, such as a DTensor: its data are its attributes.
+        return placeholder_class(*SUBCLASS_BUILDER.rsplit(".", 1))(rebuild, kind, args, attributes)
     if type(value) is torch.Tensor and kind is not torch.Tensor and issubclass(kind, torch.Tensor):
         value = value.as_subclass(kind)
     return _with_attributes(value, attributes)
@@ -198,7 +202,7 @@ _ALLOWED: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
-    "torch._tensor._rebuild_from_type_v2": _tensor_of_type,
+    SUBCLASS_BUILDER: _tensor_of_type,
 }
 
 

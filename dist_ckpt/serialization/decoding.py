@@ -10,7 +10,7 @@ import io
 import pickle
 import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -63,9 +63,11 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
     stack: list[Any]
     read: Callable[[int], bytes]
 
-    def __init__(self, data: bytes, storage_bytes: StorageBytes) -> None:
+    def __init__(
+        self, data: bytes, storage_bytes: StorageBytes, inert: Collection[str] = ()
+    ) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
-        self._storage_bytes = storage_bytes
+        self._storage_bytes, self._inert = storage_bytes, inert
         self.unknown: set[str] = set()
         self.unread: dict[str, StorageRef] = {}
         self._most_elements = len(data) + _SHARED_ELEMENTS
@@ -81,6 +83,8 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
         module, name = _python3_name(module, name)
         if (module, name) == ("builtins", "getattr"):
             return self._attribute
+        if f"{module}.{name}" in self._inert:
+            return placeholder_class(module, name)
         allowed = resolve(module, name)
         if allowed is not None:
             return allowed
@@ -170,9 +174,14 @@ def _check_nesting(value: Any) -> None:
     raise ValueError(_TOO_DEEP)
 
 
-def unpickle(data: bytes, storage_bytes: StorageBytes) -> tuple[Any, set[str]]:
-    """The value, and the names of the globals that became placeholders."""
-    unpickler = _ValueUnpickler(data, storage_bytes)
+def unpickle(
+    data: bytes, storage_bytes: StorageBytes, inert: Collection[str] = ()
+) -> tuple[Any, set[str]]:
+    """The value, and the names of the globals that became placeholders.
+
+    The globals in `inert` become placeholders even if they are allowed, and are not reported.
+    """
+    unpickler = _ValueUnpickler(data, storage_bytes, inert)
     return unpickler.load(), unpickler.unknown
 
 
@@ -181,7 +190,11 @@ class _SkeletonUnpickler(_ValueUnpickler):
         found = super().find_class(module, name)
         # Other classes may want real tensors for their state.
         if isinstance(found, type):
-            harmless = issubclass(found, dict | list | tuple | torch.Tensor)
+            # torch allows its distributed classes on import, which must not change what is found.
+            is_container = issubclass(found, dict | list | tuple)
+            harmless = found is torch.Tensor or (
+                is_container and not module.startswith("torch.distributed.")
+            )
         else:
             harmless = not callable(found) or is_tensor_builder(found) or found == self._attribute
         return found if harmless else placeholder_class(module, name)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import gc
 import types
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from .limits import MAX_KEY_LENGTH, MAX_NESTING
+from .placeholder import Placeholder
 from .references import StorageRef, TensorRef
 
 Path = tuple[str | int, ...]
@@ -29,11 +30,17 @@ def _entries(value: Any) -> Iterable[tuple[str | int, Any]]:
 
 def find_tensors(root: dict[Any, Any], most_steps: int) -> Iterator[tuple[str, Path, TensorRef]]:
     """Each tensor in dicts, lists and tuples, with its key and its path."""
+    return find_values(root, most_steps, lambda value: isinstance(value, TensorRef))
+
+
+def find_values(
+    root: dict[Any, Any], most_steps: int, is_wanted: Callable[[Any], bool]
+) -> Iterator[tuple[str, Path, Any]]:
     around: set[int] = set()
     barren: set[int] = set()
     steps = 0
 
-    def walk(node: Any, path: Path, prefix: str) -> Iterator[tuple[str, Path, TensorRef]]:
+    def walk(node: Any, path: Path, prefix: str) -> Iterator[tuple[str, Path, Any]]:
         nonlocal steps
         if len(path) > MAX_NESTING:
             raise ValueError(f"it is nested more than {MAX_NESTING} deep")
@@ -42,7 +49,7 @@ def find_tensors(root: dict[Any, Any], most_steps: int) -> Iterator[tuple[str, P
         for step, child in _entries(node):
             if (steps := steps + 1) > most_steps:
                 raise ValueError("it repeats containers of tensors absurdly often")
-            if isinstance(child, TensorRef):
+            if is_wanted(child):
                 found: Iterable[Any] = [(f"{prefix}{step}", (*path, step), child)]
             elif not isinstance(child, dict | list | tuple) or id(child) in barren:
                 continue
@@ -85,13 +92,21 @@ def without_tensors(root: dict[Any, Any], paths: Collection[Path]) -> dict[Any, 
 
 def storages_within(value: Any) -> set[str]:
     """The storages that a skeleton refers to, by whatever way."""
-    found: set[str] = set()
+    return {item.key for item in _within(value) if isinstance(item, StorageRef)}
+
+
+def placeholders_within(value: Any) -> set[str]:
+    """The globals that are placeholders in a skeleton."""
+    kinds = (item if isinstance(item, type) else type(item) for item in _within(value))
+    return {kind.type_name for kind in kinds if issubclass(kind, Placeholder)}
+
+
+def _within(value: Any) -> Iterator[Any]:
     seen: set[int] = set()
     level = [value]
     while level:
         fresh = {id(item): item for item in level if id(item) not in seen}
         seen.update(fresh)
-        found.update(item.key for item in fresh.values() if isinstance(item, StorageRef))
+        yield from fresh.values()
         closed = (type, types.FunctionType, types.ModuleType)
         level = gc.get_referents(*(x for x in fresh.values() if not isinstance(x, closed)))
-    return found

@@ -40,6 +40,15 @@ class DcpReader(ForeignReader):
         self._outline = outline = _read_outline(store, self._metadata_files)
         self._boxes = {key: [c.box for c in chunks] for key, chunks in outline.chunks.items()}
         names = [name for name in outline.byte_items if name != _COMMON_ITEM]
+        items = (
+            (key, chunk.place, chunk.item, dtype_named(outline.tensors[key].dtype))
+            for key, chunks in outline.chunks.items()
+            for chunk in chunks
+        )
+        job = ReadJob([], [], True, DEFAULT_MEMORY_BUDGET)
+        self.unsupported = self._items.find_unsupported(items, job)
+        for key in self.unsupported:
+            del outline.tensors[key], outline.chunks[key]
         super().__init__(outline.tensors, dict.fromkeys(filter(parse_object_name, names)))
         self._is_marked = store.size(MARKER) is not None
         if not self._is_marked:  # Megatron's paths are only its keys.

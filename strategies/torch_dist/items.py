@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from math import prod
@@ -12,7 +13,7 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
-from dist_ckpt.geometry import Shape
+from dist_ckpt.geometry import Box, Shape
 from dist_ckpt.memory import dtype_name
 from dist_ckpt.plugins.blobs import Blob, BlobReader
 from dist_ckpt.plugins.reading import ReadJob
@@ -34,12 +35,15 @@ from dist_ckpt.storage.ranged import Extent, Slab
 from dist_ckpt.storage.store import Bytes, MissingFileError, Store
 from dist_ckpt.storage.watch import run_parallel
 
+from ..foreign.pickled_tensors import describe_tensor
 from ..safetensors.header import Header
 from .dcp_outline import Place
 
 _EDGE_BYTES = 2 << 10  # Enough for all of a tensor's archive but its data.
 _SMALL_ITEM_BYTES = 64 << 10
 _BATCH_BYTES = 8 << 20
+_PLAIN_OVERHEAD_BYTES = 1750  # The most that the archive of a plain tensor adds to its data.
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _DESCRIPTOR = b"PK\7\x08"
 
 
@@ -55,6 +59,12 @@ class Values(NamedTuple):
     blob: Blob
     view: View
     data: memoryview | None = None  # The blob's bytes, verified, if they were read on the way.
+
+
+class _UnsupportedError(CheckpointingException):
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class _Edges(io.BufferedIOBase):
@@ -153,6 +163,32 @@ class ItemReader:
             compressed,
             self._store.concurrency,
         )
+
+    def find_unsupported(
+        self, items: Iterable[tuple[str, Place, Box, torch.dtype]], job: ReadJob
+    ) -> dict[str, str]:
+        """The metadata describes a subclass or a sparse tensor as it does a plain one.
+
+        Only an item's length can give it away, and one item is read of each kind that it does.
+        """
+        suspects: dict[object, list[TensorItem]] = defaultdict(list)
+        for key, place, box, dtype in items:
+            overhead = place.length - box.volume * dtype.itemsize
+            is_odd = not place.transforms and not 0 <= overhead <= _PLAIN_OVERHEAD_BYTES
+            if is_odd or dtype in _QUANTIZED:
+                suspects[box.sizes, dtype, place.length].append(TensorItem(key, place, *box, dtype))
+
+        def reason(alike: list[TensorItem]) -> dict[str, str]:
+            try:
+                self.find(alike[:1], job, lambda item, values: None)
+            except _UnsupportedError as error:
+                return {item.key: error.reason for item in alike}
+            except CheckpointCorruptError:
+                return {}  # A read of that key reports it, and the other keys can still be loaded.
+            return {}
+
+        found = run_parallel(reason, list(suspects.values()), self._store.concurrency)
+        return {key: text for reasons in found for key, text in reasons.items()}
 
     def _measure(self, file: str, key: str) -> None:
         try:
@@ -257,6 +293,10 @@ class ItemReader:
             tensor = unpickle_skeleton(archive.read(PICKLE))[0]
         else:
             tensor = _unpickled(archive.read(PICKLE))
+        if what := describe_tensor(tensor):
+            reason = f"it is {what}"
+            message = f"{self.describe(item.key, item.place)} is unsupported: {reason}"
+            raise _UnsupportedError(message, reason)
         if not isinstance(tensor, TensorRef) or (tensor.shape, tensor.dtype) != kind[:2]:
             raise self._mismatch(item)
         member = archive.member(f"data/{tensor.storage.key}")

@@ -43,6 +43,10 @@ class Container(ABC):
     @abstractmethod
     def _blob(self, key: str, header: memoryview) -> Blob: ...
 
+    def stated_crc(self, key: str) -> int:
+        """Of a storage. Zero if there is none."""
+        return 0
+
     def find(self, keys: Collection[str], ranges: RangeReader) -> None:
         """Put these storages in `blobs`. Each takes a small read, so it is done on demand."""
         headers = {}
@@ -84,6 +88,9 @@ class _Zip(Container):
         self.has_checksums = all(
             m.crc or not m.size for m in (*self._members.values(), self._archive.member(PICKLE))
         )
+
+    def stated_crc(self, key: str) -> int:
+        return self._members[key].crc
 
     def _blob(self, key: str, header: memoryview) -> Blob:
         member = self._members[key]

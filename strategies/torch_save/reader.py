@@ -1,130 +1,108 @@
-"""Reads `torch.save` files: their tensors by range, and all else as common state."""
+"""Reads the tensors of `torch.save` files by range."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import torch
-
-from dist_ckpt.engine.filling import DEFAULT_MEMORY_BUDGET
-from dist_ckpt.errors import CheckpointingException, parsing
-from dist_ckpt.geometry import Box
-from dist_ckpt.memory import allocate, dtype_name
+from dist_ckpt.geometry import Box, find_cover_fault
 from dist_ckpt.planning.layout import TensorInfo
 from dist_ckpt.plugins.blobs import BlobReader
 from dist_ckpt.plugins.reading import ForeignReader, ReadJob
 from dist_ckpt.plugins.views import View
-from dist_ckpt.serialization.decoding import Decoder, unpickle, unpickle_skeleton
-from dist_ckpt.serialization.limits import MAX_INFLATED_BYTES
-from dist_ckpt.serialization.nesting import (
-    Path,
-    as_dict,
-    find_tensors,
-    storages_within,
-    without_tensors,
-)
-from dist_ckpt.serialization.placeholder import Placeholder
+from dist_ckpt.serialization.decoding import Decoder
+from dist_ckpt.serialization.nesting import Path
 from dist_ckpt.serialization.references import TensorRef
 from dist_ckpt.storage.store import Store
 
 from ..foreign.weight_map import FileSet
-from .containers import open_container
+from .parts import PLAIN, Held
+from .saved_file import SavedFile
 
 
-class _SavedFile:
-    def __init__(self, store: Store, name: str) -> None:
-        self.tensors: dict[str, TensorRef] = {}
-        self.paths: dict[str, Path] = {}
-        with parsing(store.path(name)):
-            self.container = open_container(store, name)
-            root, storages = unpickle_skeleton(self.container.pickled)
-            if isinstance(root, Placeholder) and storages:
-                raise CheckpointingException(
-                    f"{store.path(name)} holds a pickled {root.type_name}, not a state dict; "
-                    "load it with its own code, and save its state_dict() or a plain dict"
-                )
-            self.container.lay_out(storages)
-            self._skeleton = as_dict(root)
-            for key, path, tensor in find_tensors(self._skeleton, 4 * len(self.container.pickled)):
-                if self.paths.setdefault(key, path) != path:
-                    raise CheckpointingException(
-                        f"The tensors at {self.paths[key]} and {path} in {store.path(name)} would "
-                        f"both have the key {key!r}; rename one of them"
-                    )
-                self.tensors[key] = tensor
+class Chunk(NamedTuple):
+    box: Box
+    data: TensorRef
+    file: SavedFile
 
-    def keys(self) -> Collection[str]:
-        return self.tensors
 
-    def read_common(self, decoder: Decoder, blobs: BlobReader) -> dict[Any, Any]:
-        """Unpickles again, now with all allowed classes and the storages that they hold."""
-        container, paths = self.container, self.paths.values()
-        job = ReadJob([], [], decoder.verify, DEFAULT_MEMORY_BUDGET)
-        if not (rest := without_tensors(self._skeleton, paths)):
-            return {}
-        needed = storages_within(rest)
-        container.find(needed, blobs.ranges(job))
+class Whole(NamedTuple):
+    """A tensor whose chunks hold each element once."""
 
-        @cache
-        def storage_bytes(key: str) -> torch.Tensor | None:
-            if key not in needed:
-                return None
-            blob = container.blobs[key]
-            if blob.size > container.size + MAX_INFLATED_BYTES:
-                raise ValueError(f"a storage inflates by more than {MAX_INFLATED_BYTES} bytes")
-            tensor, memory = allocate(blob.size)
-            blobs.read_whole("the common state", blob, memory, job)
-            return tensor
-
-        with parsing(container.path):
-            value, unknown = unpickle(container.pickled, storage_bytes)
-            decoder.unknown |= unknown
-            return without_tensors(as_dict(value), paths)
+    info: TensorInfo
+    chunks: Sequence[Chunk]
 
 
 class TorchSaveReader(ForeignReader):
-    def __init__(self, store: Store, name: str, indexed: bool) -> None:
-        self._name = name
-        self._blobs = BlobReader(store)
-        found = FileSet(store, name, indexed, partial(_SavedFile, store))
-        self._files, self._owners = found.files, found.owners
-        stored = {key: file.tensors[key] for key, file in self._owners.items()}
-        super().__init__(
-            {k: TensorInfo(dtype_name(t.dtype), t.shape) for k, t in stored.items()}, ()
-        )
-        self.key_paths = {key: file.paths[key] for key, file in self._owners.items()}
+    """`found` has each tensor, or what it is if it cannot be read."""
+
+    def __init__(
+        self,
+        blobs: BlobReader,
+        files: Collection[SavedFile],
+        other_names: Collection[str],
+        found: Mapping[str, Whole | str],
+        paths: Mapping[str, Path],
+    ) -> None:
+        self._blobs, self._files, self._other_names = blobs, files, other_names
+        self._whole = {key: entry for key, entry in found.items() if isinstance(entry, Whole)}
+        self._boxes = {key: [c.box for c in entry.chunks] for key, entry in self._whole.items()}
+        super().__init__({key: entry.info for key, entry in self._whole.items()}, ())
+        self.key_paths = {key: paths[key] for key in self._whole}
+        self.unsupported = {
+            k: f"it is {what}" for k, what in found.items() if isinstance(what, str)
+        }
 
     def files(self) -> Mapping[str, int]:
-        return {self._name: 0, **{name: file.container.size for name, file in self._files.items()}}
+        sizes = {file.name: file.container.size for file in self._files}
+        return dict.fromkeys(self._other_names, 0) | sizes
 
     def chunks(self, key: str) -> Sequence[Box]:
-        shape = self.tensors[key].shape
-        return () if 0 in shape else (Box.whole(shape),)
+        return self._boxes[key]
 
     def read(self, job: ReadJob) -> None:
-        storages: dict[_SavedFile, set[str]] = defaultdict(set)
-        for read in job.tensors:
-            file = self._owners[read.key]
-            storages[file].add(file.tensors[read.key].storage.key)
+        chunks = [self._whole[read.key].chunks[read.chunk_index] for read in job.tensors]
+        storages: dict[SavedFile, set[str]] = defaultdict(set)
+        for _, data, file in chunks:
+            storages[file].add(data.storage.key)
         for file, keys in storages.items():
             file.container.find(keys, self._blobs.ranges(job))
-        wanted = []
-        for read in job.tensors:
-            file = self._owners[read.key]
-            tensor = file.tensors[read.key]
-            wanted.append((file.container.blobs[tensor.storage.key], View.of(tensor), read))
+        wanted = (
+            (file.container.blobs[data.storage.key], View.of(data), read)
+            for (_, data, file), read in zip(chunks, job.tensors, strict=True)
+        )
         self._blobs.read(wanted, job)
 
     def read_common(self, decoder: Decoder) -> dict[Any, Any]:
-        parts = [file.read_common(decoder, self._blobs) for file in self._files.values()]
+        parts = [file.read_common(decoder, self._blobs) for file in self._files]
         return parts[0] if len(parts) == 1 else {k: v for part in parts for k, v in part.items()}
 
     def audit(self) -> list[str]:
         return [
-            f"{name} was saved without checksums, so altered values cannot be detected"
-            for name, file in self._files.items()
+            f"{file.name} was saved without checksums, so altered values cannot be detected"
+            for file in self._files
             if not file.container.has_checksums
         ]
+
+
+def open_saved(store: Store, name: str, indexed: bool) -> TorchSaveReader:
+    """One file, or those of an index."""
+    opened = FileSet(store, name, indexed, partial(SavedFile, store))
+    found = {key: _alone(file, file.held[key]) for key, file in opened.owners.items()}
+    paths = {key: file.paths[key] for key, file in opened.owners.items()}
+    return TorchSaveReader(BlobReader(store), list(opened.files.values()), [name], found, paths)
+
+
+def _alone(file: SavedFile, held: Held | str) -> Whole | str:
+    if isinstance(held, str):
+        return held
+    whole = Box.whole(held.info.shape)
+    if held.kind != PLAIN and whole.volume and find_cover_fault(whole, [p.box for p in held.parts]):
+        return (
+            f"a {held.kind} of shape {held.info.shape}, of which {file.name} holds only one rank's "
+            "part; give the folder with all ranks' files, under the names of verl or accelerate, "
+            "or as rank0.pt, rank1.pt and so on"
+        )
+    return Whole(held.info, [Chunk(*part, file) for part in held.parts])

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dist_ckpt.plugins.files import FileLoadStrategy
 from dist_ckpt.plugins.reading import ForeignReader
 from dist_ckpt.storage.store import Store
+
+from .rank_files import find_sets, holds_model
 
 ZIP_MAGIC = b"PK\3\4"
 # Before torch 1.6 a file began with this number, pickled.
@@ -28,7 +32,15 @@ class TorchSaveLoadStrategy(FileLoadStrategy):
             return False
         return start.startswith(ZIP_MAGIC) or LEGACY_MAGIC in start
 
-    def open_file(self, store: Store, name: str) -> ForeignReader:
-        from .reader import TorchSaveReader  # Late, since it needs torch.
+    def spans_folder(self, store: Store, names: Sequence[str]) -> bool:
+        return holds_model(store, names)
 
-        return TorchSaveReader(store, name, self.is_index(name))
+    def open_file(self, store: Store, name: str) -> ForeignReader:
+        from .reader import open_saved  # Late, since it needs torch.
+
+        return open_saved(store, name, self.is_index(name))
+
+    def open_foreign(self, store: Store) -> ForeignReader:
+        from .rank_reader import RankFilesReader
+
+        return RankFilesReader(store, find_sets(store))
