@@ -69,13 +69,13 @@ def test_log_model_uploads_what_it_does_under_stock_lightning(tmp_path, log_mode
     expected = state_of(train(tmp_path / "stock", stock, is_stock=True))
     options = {"is_stock": True, "plugins": [DistCheckpointIO()]} if plugin_only else {}
 
-    train(tmp_path / "ours", ours, on_stats=stats.append, **options)
+    trainer = train(tmp_path / "ours", ours, on_stats=stats.append, **options)
 
     assert ours.experiment.uploads == stock.experiment.uploads != []
     assert all((s.staging_seconds > 0) == (log_model is True) for s in stats)
     resumed = fit("single", 3, resume=tmp_path / "last.ckpt", is_stock=True)
     assert_same(state_of(resumed), expected)
-    pickle.loads(pickle.dumps(ours))  # As ddp_spawn does.
+    pickle.loads(pickle.dumps(trainer.logger))  # As ddp_spawn does.
 
 
 def upload(rank, folder):
