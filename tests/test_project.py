@@ -60,7 +60,9 @@ def test_imports_run_one_way_and_tools_use_only_the_public_api():
         layer = installed.parts[1].removesuffix(".py")
         for target, *rest in our_imports(file, installed):
             if layer == "tools" and target != "tools":
-                assert target in public or (target == "strategies" and len(rest) <= 2), file
+                is_strategy = target == "strategies" and len(rest) <= 2
+                is_notes = [target, *rest[:1]] == ["state", "notes"]
+                assert target in public or is_strategy or is_notes, file
             else:
                 rank = LAYERS.index(target if target in LAYERS else "__init__")
                 assert rank <= LAYERS.index(layer), (file, target)

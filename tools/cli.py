@@ -20,8 +20,8 @@ app = typer.Typer(
     name="dist-ckpt",
     help="Inspect, verify, compare, convert and reshard checkpoints.",
     epilog=(
-        "Exit codes: 0 done, 1 a difference or fault was found, 2 bad request, 3 no checkpoint, "
-        "4 damaged checkpoint, 5 storage failed."
+        "Exit codes: 0 done, 1 a difference or fault was found, 2 bad request or unsupported "
+        "value, 3 no checkpoint, 4 damaged checkpoint, 5 storage failed."
     ),
     no_args_is_help=True,
     add_completion=False,
@@ -39,6 +39,11 @@ def _show_version(asked: bool) -> None:
     if asked:
         print(f"dist-ckpt {dist_ckpt.__version__}")
         raise typer.Exit
+
+
+def _verdict(is_found: bool, is_unsupported: bool) -> Exit:
+    """What cannot be read is neither damage nor a difference, and not in order either."""
+    return Exit.FOUND if is_found else Exit.BAD_REQUEST if is_unsupported else Exit.OK
 
 
 @app.callback()
@@ -64,9 +69,11 @@ def inspect(
 
     if is_first_rank():
         with reporting():
-            found = inspection.inspect(path, key, storage_options=storage_options(storage))
+            found = inspection.survey(
+                path, key, storage_options(storage), inspection.outline_common
+            )
             overview.show_inspection(found, key, as_json)
-        raise typer.Exit(Exit.OK if found.complete else Exit.FOUND)
+        raise typer.Exit(_verdict(bool(found.problems), bool(found.unsupported)))
 
 
 @app.command()
@@ -89,7 +96,7 @@ def verify(
             storage_options=storage_options(storage),
         )
     display.show_verification(found, as_json)
-    raise typer.Exit(Exit.OK if found.ok else Exit.FOUND)
+    raise typer.Exit(_verdict(bool(found.problems), bool(found.unsupported)))
 
 
 @app.command()
@@ -121,7 +128,7 @@ def diff(
                 storage_options=storage_options(storage),
             )
         display.show_comparison(found, as_json)
-        raise typer.Exit(Exit.OK if found.equal else Exit.FOUND)
+        raise typer.Exit(_verdict(found.differs, not found.equal))
 
 
 @app.command()

@@ -16,6 +16,7 @@ from .wording import some_of
 
 _CONFIG = "config.json"
 _CONFIGS = {_CONFIG, "adapter_config.json"}
+_VERL_CONFIG, _VERL_FOLDER = "fsdp_config.json", "huggingface"
 _MODEL_FILE = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model[.-].*")
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|tflite|gguf|distcp)"
@@ -46,13 +47,21 @@ class Companions:
             for name in listed
             if name not in own and not name.startswith(".") and not is_save_folder(name)
         ]
-        is_model = not _CONFIGS.isdisjoint(beside)
+        bookkeeping = ("metadata.json", "integrity.json", "common.pt")
+        self._folder, held = "", beside
+        if not is_file and _VERL_CONFIG in beside and store.size(f"{_VERL_FOLDER}/{_CONFIG}"):
+            self._folder, held = f"{_VERL_FOLDER}/", store.list(_VERL_FOLDER)
+            beside = [name for name in beside if name not in (_VERL_CONFIG, _VERL_FOLDER)]
+        is_model = not _CONFIGS.isdisjoint(held)
         self.names = [
             name
-            for name in beside
-            if is_model and not _WEIGHTS.fullmatch(name) and store.size(name) is not None
+            for name in held
+            if is_model
+            and not _WEIGHTS.fullmatch(name)
+            and store.size(self._folder + name) is not None
         ]
-        bookkeeping = ("metadata.json", "integrity.json", "common.pt")
+        if self._folder:
+            beside += [self._folder + name for name in held if name not in self.names]
         others = [name for name in beside if name not in (*self.names, *bookkeeping)]
         self.others = [] if is_file else others
 
@@ -62,11 +71,11 @@ class Companions:
 
     def draft(self, staging: Staging) -> None:
         for name in self.names:
-            size = self._store.existing_size(name)
+            size = self._store.existing_size(self._folder + name)
             if name == _CONFIG and self._dtype is not None and size <= _LARGEST_CONFIG:
                 staging.write(name, [self._config_with(self._dtype)], size)
             else:
-                staging.write(name, self._pieces(name, size), size)
+                staging.write(name, self._pieces(self._folder + name, size), size)
 
     def publish(self, staging: Staging) -> None:
         for name in self.names:
@@ -84,9 +93,9 @@ class Companions:
             return fields | dict.fromkeys(named, name_of(dtype))
 
         try:
-            config = json.loads(self._store.read_bytes(_CONFIG), object_hook=retyped)
+            config = json.loads(self._store.read_bytes(self._folder + _CONFIG), object_hook=retyped)
         except (ValueError, RecursionError) as error:
             raise CheckpointCorruptError(
-                f"{self._store.path(_CONFIG)} is damaged ({error})"
+                f"{self._store.path(self._folder + _CONFIG)} is damaged ({error})"
             ) from error
         return json.dumps(config, indent=2).encode() + b"\n"

@@ -11,8 +11,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from dist_ckpt import CheckpointingException
+from dist_ckpt.state.notes import STAGES
 
 from .locations import Location, StorageOptions, resolve
+from .nested import dotted
 from .plain import Simplifier
 from .selection import Filter, Patterns
 from .source import (
@@ -28,7 +30,7 @@ from .source import (
     piece_size,
 )
 
-Status = Literal["equal", "close", "different", "only in A", "only in B"]
+Status = Literal["equal", "close", "different", "only in A", "only in B", "unsupported"]
 
 _ELEMENTS_AT_ONCE = 1 << 16  # Comparing takes a dozen temporaries of eight bytes an element.
 
@@ -49,6 +51,15 @@ class Comparison:
     def equal(self) -> bool:
         """Whether both hold the same keys, with values within the tolerances."""
         return all(entry.status in ("equal", "close") for entry in self.keys.values())
+
+    @property
+    def differs(self) -> bool:
+        """Whether a difference was found. With unsupported keys, neither verdict need hold."""
+        return any(e.status not in ("equal", "close", "unsupported") for e in self.keys.values())
+
+
+class _Unsupported(NamedTuple):
+    reason: str
 
 
 class _Stored(NamedTuple):
@@ -86,7 +97,11 @@ def diff(
     results: dict[str, KeyComparison] = {}
     tallies: dict[str, _Tally] = {}
     for key in left | right:
-        if key not in left or key not in right:
+        sides = {"A": left.get(key), "B": right.get(key)}
+        if unread := {n: v.reason for n, v in sides.items() if isinstance(v, _Unsupported)}:
+            side, reason = next(iter(unread.items()))
+            results[key] = KeyComparison("unsupported", None, f"in {side} {reason}")
+        elif key not in left or key not in right:
             results[key] = KeyComparison("only in A" if key in left else "only in B")
         elif not all(isinstance(side[key], _Stored | torch.Tensor) for side in (left, right)):
             results[key] = _compare_plain(left[key], right[key], rtol, atol)
@@ -118,18 +133,29 @@ def _values(source: Source, chosen: Filter) -> dict[str, Any]:
     values: dict[str, Any] = {
         key: _Stored(source.dtypes[key], shape) for key, shape in source.shapes.items()
     }
-    holders = {key[:end] for key in values for end, char in enumerate(key + ".") if char == "."}
+    values |= {key: _Unsupported(reason) for key, reason in source.unsupported.items()}
+    holders = {holder for key in values for holder in _holders(key)}
     objects = source.read_objects(source.checkpoint.object_keys)
-    for state in (objects, source.read_common()):
+    stages = {
+        f"{dotted(path)}/stages": own for path, own in source.read_notes().get(STAGES, {}).items()
+    }
+    for state in (objects, source.read_common(), stages):
         for key, value in _flatten(Simplifier(source.path).simplify(state), ""):
             if key in holders and (value is None or (isinstance(value, dict | list) and not value)):
                 continue  # Only the gap that a tensor left.
+            if source.unsupported and not source.unsupported.keys().isdisjoint(_holders(key)):
+                continue  # The inert remains of such a value.
             while key in values:
                 key += " (again)"
             values[key] = value
-    values = {key: value for key, value in values.items() if chosen.accepts(key)}
+    values = {key: value for key, value in values.items() if chosen.accepts(source.name(key))}
     source.require_cover(values)
     return values
+
+
+def _holders(key: str) -> Iterator[str]:
+    """The key, and the names of all that lies above it."""
+    return (key[:end] for end, char in enumerate(key + ".") if char == ".")
 
 
 def _flatten(container: Any, prefix: str) -> Iterator[tuple[str, Any]]:

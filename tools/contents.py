@@ -11,6 +11,8 @@ import torch
 
 from dist_ckpt import CheckpointingException
 
+from .nested import ABSENT, follow, put, renamed_path, replaced
+from .notes import CarriedNotes
 from .selection import Filter, array_key, new_names
 from .source import Meter, Piece, Source, is_numeric, memory_of, name_of
 from .wording import counted, some_of
@@ -38,18 +40,23 @@ class Contents:
     ) -> None:
         self.source = source
         self.cast_to = dtype
-        self.keys = [key for key in source.shapes if chosen.accepts(key)]
+        self._chosen = chosen
+        self.keys = [key for key in source.shapes if chosen.accepts(source.name(key))]
+        self.sharded_keys = [key for key in self.keys if key not in source.plain]
+        unsupported = {key: why for key, why in source.unsupported.items() if chosen.accepts(key)}
+        self.notes = CarriedNotes(source, chosen)
         self.object_keys = [key for key in source.checkpoint.object_keys if chosen.accepts(key)]
         self.stored_common = source.read_common()
         self.common = chosen.prune(self.stored_common)
         chosen.require_all_used()
+        _refuse(unsupported, source.path)
         source.require_cover(self.keys)
-        self.names = new_names(
-            dict.fromkeys([*self.keys, *map(array_key, self.object_keys)]), rename
-        )
+        named = [*self.keys, *map(array_key, self.object_keys), *self.notes.keys]
+        self.names = self.notes.following(new_names(dict.fromkeys(named), rename))
         self.dtypes = {key: source.dtypes[key] for key in self.keys}
         for key, stored in self.dtypes.items():
-            if dtype is not None and stored.is_floating_point and is_numeric(stored):
+            is_float = stored.is_floating_point and is_numeric(stored)
+            if dtype is not None and is_float and key not in self.notes.inner:
                 self.dtypes[key] = dtype
         self.overflowed: dict[str, None] = {}
 
@@ -65,9 +72,48 @@ class Contents:
         name = self.names[key]
         return self.source.checkpoint.key_paths.get(key, (name,)) if name == key else (name,)
 
-    def nesting_lost(self) -> list[str]:
-        """For a target that knows tensors by key alone."""
-        nested = [key for key in self.keys if len(self.path(key)) > 1]
+    def common_with_tensors(self) -> dict[Any, Any]:
+        """The chosen common state, with its plain tensors in memory and in their places."""
+        if not self.source.plain:
+            return self.common
+        stored = self.source.read_common(whole=True)
+        in_place, wanted = {}, {}
+        for key, path in self.source.plain.items():
+            in_place[path] = ABSENT
+            if key in self.dtypes:
+                tensor = self._cast_whole(key, follow(stored, path))
+                if self.names[key] == key:
+                    in_place[path] = tensor
+                wanted[key] = (
+                    path if self.names[key] == key else renamed_path(path, self.names[key]),
+                    tensor,
+                )
+        common = self._chosen.prune(replaced(stored, in_place))
+        for key, (path, tensor) in wanted.items():
+            if follow(common, path) is not tensor:  # Renamed, or chosen from within a list.
+                put(common, stored, path, tensor, key)
+        return common
+
+    def _cast_whole(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype == self.dtypes[key]:
+            return tensor
+        out = torch.empty(tensor.shape, dtype=self.dtypes[key], device="cpu")
+        if tensor.numel():
+            self.cast(key, tensor.detach(), out)
+        if isinstance(tensor, torch.nn.Parameter):
+            out = torch.nn.Parameter(out)
+        vars(out).update(vars(tensor))
+        return out.requires_grad_(tensor.requires_grad)
+
+    def records_lost(self) -> list[str]:
+        """For a target that has no place for metrics and notes."""
+        metrics = self.source.checkpoint.metrics
+        lost = [f"The metrics: {some_of(metrics)}"] if metrics else []
+        return lost + self.notes.lost(self.names, carried=False)
+
+    def nesting_lost(self, keys: Iterable[str]) -> list[str]:
+        """For a target that knows these tensors by key alone."""
+        nested = [key for key in keys if len(self.path(key)) > 1]
         if not nested:
             return []
         return [f"The nesting of {counted(len(nested), 'tensor')}; keys such as {nested[0]} remain"]
@@ -102,9 +148,22 @@ class Contents:
         name, keys = name_of(self.cast_to), dict.fromkeys(overflowed)
         changed = sum(dtype != self.source.dtypes[key] for key, dtype in self.dtypes.items())
         notes = [f"Cast {counted(changed, 'floating-point tensor')} to {name}"]
+        if kept := self.notes.inner.keys() & self.dtypes.keys():
+            notes.append(
+                f"The inner tensors of subclasses keep their dtypes: {some_of(sorted(kept), 3)}"
+            )
         if keys:
             notes.append(f"Values beyond the range of {name} were lost in {some_of(keys)}")
         return notes
+
+
+def _refuse(unsupported: Mapping[str, str], path: str) -> None:
+    if unsupported:
+        first = next(iter(unsupported))
+        raise CheckpointingException(
+            f"{path} holds unsupported values: {some_of(list(map(repr, unsupported)))}. As for "
+            f"{first!r}, {unsupported[first]}. `convert --exclude` writes the rest without them"
+        )
 
 
 def _overflows(values: torch.Tensor, dtype: torch.dtype) -> bool:

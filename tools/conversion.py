@@ -19,7 +19,7 @@ from .sharded_output import write_sharded
 from .source import DEFAULT_MEMORY, Progress, Size, Source, memory_limit, piece_size, size_argument
 from .team import Team
 from .torch_output import write_torch
-from .wording import counted
+from .wording import counted, some_of
 
 if TYPE_CHECKING:
     import torch
@@ -82,7 +82,9 @@ def convert(
         )
         refuse_nesting(source, place.path, storage_options)
         opened = Source(resolved, piece_size(memory, resolved), storage_options)
-        return Contents(opened, Filter(include, exclude), rename or {}, cast_to), place
+        contents = Contents(opened, Filter(include, exclude), rename or {}, cast_to)
+        _refuse_empty(contents, target)
+        return contents, place
 
     contents, place = team.each(prepare)
     if target == "safetensors":
@@ -90,7 +92,8 @@ def convert(
     elif target == "torch":
         left_out = team.on_first(lambda: write_torch(contents, place, progress))
     else:
-        boxes = team.each(lambda: {key: _boxes(contents, key, target) for key in contents.keys})
+        keys = contents.sharded_keys
+        boxes = team.each(lambda: {key: _boxes(contents, key, target) for key in keys})
         left_out = write_sharded(contents, boxes, target, place, team, progress, timeout)
 
     if skipped := len(contents.source.shapes) - len(contents.keys):
@@ -106,6 +109,19 @@ def format_argument(given: str, formats: tuple[str, ...]) -> str:
     if name not in formats:
         raise CheckpointingException(f"--to must be one of {', '.join(formats)}, not {given!r}")
     return name
+
+
+def _refuse_empty(contents: Contents, target: str) -> None:
+    rest = [*contents.common, *contents.object_keys]
+    if contents.keys or (rest and target != "safetensors"):
+        return
+    source = contents.source
+    if source.shapes or source.unsupported:
+        cause = f"the filters leave no tensor of {source.path}"
+    else:
+        cause = f"{source.path} holds no tensor under a key"
+    way_out = f"; --to torch keeps its other values, {some_of(rest, 3)}" if rest else ""
+    raise CheckpointingException(f"The result would be empty: {cause}{way_out}")
 
 
 def _boxes(contents: Contents, key: str, target: str) -> list[Box]:

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from itertools import islice, product
@@ -68,8 +68,12 @@ def show_notes(notes: Iterable[str]) -> None:
         say(note, "note")
 
 
-def problem_lines(problems: Sequence[str]) -> list[str]:
-    lines = [f"problem: {problem}" for problem in problems[:_MOST_PROBLEMS]]
+def unsupported_lines(unsupported: Mapping[str, str]) -> list[str]:
+    return problem_lines([f"{key!r}: {why}" for key, why in unsupported.items()], "unsupported")
+
+
+def problem_lines(problems: Sequence[str], label: str = "problem") -> list[str]:
+    lines = [f"{label}: {problem}" for problem in problems[:_MOST_PROBLEMS]]
     if rest := len(problems) - len(lines):
         lines.append(f"... and {rest:,} more, which --json lists")
     return lines
@@ -105,11 +109,14 @@ def show_verification(found: Verification, as_json: bool) -> None:
     if as_json:
         show_json({"ok": found.ok, **vars(found)})
         return
-    show(problem_lines(found.problems))
+    show([*problem_lines(found.problems), *unsupported_lines(found.unsupported)])
     show(f"not checked: {line}" for line in found.unchecked)
     read = f"{counted(found.tensors, 'tensor')}, {counted(found.objects, 'object')}"
     if found.ok:
         show([f"OK: {found.path} ({read}, {format_size(found.nbytes)})"])
+    elif not found.problems:
+        unread = counted(len(found.unsupported), "key")
+        show([f"UNSUPPORTED: {found.path} has {unread} that cannot be read; {read} are in order"])
     else:
         show([f"FAILED: {found.path} has {counted(len(found.problems), 'problem')}"])
 
@@ -128,7 +135,8 @@ def show_comparison(found: Comparison, as_json: bool) -> None:
         show(table([("key", "result", "largest", ""), *rows]))
     counts = Counter(entry.status for entry in found.keys.values())
     summary = ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "no keys"
-    show([f"{'SAME' if found.equal else 'DIFFERENT'}: {summary}"])
+    verdict = "SAME" if found.equal else "DIFFERENT" if found.differs else "UNSUPPORTED"
+    show([f"{verdict}: {summary}"])
 
 
 def _show_remarks(done: Conversion | Resharding) -> None:

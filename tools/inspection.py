@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
+
+import torch
 
 from dist_ckpt import Box, CheckpointCorruptError, CheckpointLayoutError
 
 from .locations import Location, StorageOptions, resolve
+from .nested import put
 from .selection import array_key
 from .source import DEFAULT_MEMORY, Source, piece_size
 from .wording import nearest
@@ -39,25 +42,48 @@ class Inspection:
     objects: dict[str, int]  # How many are stored under each key.
     common: dict[Any, Any]
     notes: list[str]
+    unsupported: dict[str, str] = field(default_factory=dict)  # Why a key cannot be read.
 
     @property
     def complete(self) -> bool:
-        return not self.problems
+        return not self.problems and not self.unsupported
 
 
 def inspect(
     path: Location, key: str | None = None, *, storage_options: StorageOptions = None
 ) -> Inspection:
-    """Describe a checkpoint without reading tensor data. With `key`, list only that tensor."""
+    """Describe a checkpoint without reading sharded data. With `key`, list only that tensor."""
+    return survey(path, key, storage_options, lambda source: source.read_common(whole=True))
+
+
+def outline_common(source: Source) -> dict[Any, Any]:
+    """The common state, in which plain tensors of several elements are on the meta device."""
+    common = source.read_common()
+    numbers = [source.whole(key) for key in source.plain if prod(source.shapes[key]) == 1]
+    values = {piece.key: tensor.clone() for piece, tensor in source.stream(numbers)}
+    for key, path in source.plain.items():
+        empty = torch.empty(source.shapes[key], dtype=source.dtypes[key], device="meta")
+        put(common, common, path, values.get(key, empty), key)
+    return common
+
+
+def survey(
+    path: Location,
+    key: str | None,
+    storage_options: StorageOptions,
+    read_common: Callable[[Source], dict[Any, Any]],
+) -> Inspection:
     resolved, notes = resolve(path, storage_options)
     source = Source(resolved, piece_size(DEFAULT_MEMORY), storage_options)
     checkpoint = source.checkpoint
+    if key in source.unsupported:
+        raise CheckpointLayoutError(f"{key!r} is unsupported: {source.unsupported[key]}")
     if key is not None and key not in source.shapes:
         raise CheckpointLayoutError(f"There is no tensor {key!r}{nearest(key, source.shapes)}")
     problems = source.file_faults()
     problems += [f"{name!r} has {fault}" for name, fault in checkpoint.cover_faults().items()]
     try:
-        common = source.read_common()
+        common = read_common(source)
     except CheckpointCorruptError as error:
         common = {}
         problems.append(str(error))
@@ -75,6 +101,7 @@ def inspect(
         objects=dict(Counter(map(array_key, checkpoint.object_keys))),
         common=common,
         notes=notes,
+        unsupported=source.unsupported,
     )
 
 

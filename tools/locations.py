@@ -57,6 +57,8 @@ def _tracked_folder(store: Store) -> str:
             "give the folder of one checkpoint"
         )
     name = text if text == "release" else f"iter_{int(text):07d}"
+    if store.list(verl := f"global_step_{text}") and not store.list(name):
+        return f"{verl}/actor" if store.list(f"{verl}/actor") else verl
     if not store.list(name):
         raise CheckpointNotFoundError(
             f"{store.path(_TRACKER)} names {name}, which is missing or empty; "

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .display import describe, problem_lines, show, show_json, show_notes, table
+from .display import describe, problem_lines, show, show_json, show_notes, table, unsupported_lines
 from .inspection import Inspection, StoredTensor
 from .picture import draw
 from .plain import Simplifier
@@ -46,17 +46,17 @@ def show_inspection(found: Inspection, key: str | None, as_json: bool) -> None:
         ("format", f"{found.format} {found.version}, written by {writer}"),
         ("size", f"{format_size(found.nbytes)} in {counted(found.files, 'file')}"),
         ("parameters", f"{found.parameters:,} in {counted(len(found.tensors), 'tensor')}"),
-        ("complete", "yes" if found.complete else "NO"),
+        ("complete", "yes" if found.complete else "NO" if found.problems else "not known"),
     ]
-    show([*table(summary), *problem_lines(found.problems)])
+    show([*table(summary), *problem_lines(found.problems), *unsupported_lines(found.unsupported)])
     if found.tensors:
         entries = [(name.split(".", _DEEPEST), _cells(t)) for name, t in found.tensors.items()]
         show(["", *table([("tensors", "shape", "dtype", "chunks"), *_rows(_tree(entries), "  ")])])
     if found.objects:
         rows = [(f"  {name}", f"{count:,}") for name, count in found.objects.items()]
         show(["", *table([("objects", "count"), *rows])])
-    if common:
-        show(["", "common state", *_state_lines(common, "  ")])
+    if lines := list(_state_lines(common, "  ")):
+        show(["", "common state", *lines])
 
 
 def _cells(tensor: StoredTensor) -> tuple[str, ...]:
@@ -110,7 +110,15 @@ def _rows(nodes: Sequence[_Node], indent: str) -> Iterator[tuple[str, ...]]:
         yield from _rows(children, indent + "  ")
 
 
+def _is_listed(value: Any) -> bool:
+    """Whether the table of tensors says all that is known about it."""
+    if isinstance(value, dict):
+        return bool(value) and all(map(_is_listed, value.values()))
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
 def _state_lines(state: dict[Any, Any], indent: str) -> Iterator[str]:
+    state = {key: value for key, value in state.items() if not _is_listed(value)}
     for key, value in list(state.items())[:_MOST_ENTRIES]:
         if isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))

@@ -119,6 +119,8 @@ def reshard(
         notes.append(
             f"Every rank reads all of {counted(len(whole), 'tensor')}: {some_of(whole, 3)}"
         )
+    if plain := contents.source.plain:
+        notes.append(f"Plain tensors stay whole, in the common state: {some_of(plain, 3)}")
     irregular = {c for c, axes in spans.items() if any(a[0][1] != a[-1][1] for a in axes)}
     if uneven := [key for key, cuts in plan.items() if cuts in irregular]:
         notes.append(f"Cut unevenly, as torch.chunk does: {some_of(uneven, 3)}")
@@ -137,8 +139,9 @@ def reshard(
 
 def _plan(layout: Layout, source: Source, *, lenient: bool) -> dict[str, _Cuts]:
     """A scalar stays whole. So does, if `lenient`, any tensor that lacks the axis."""
-    rules, plan = layout.assign(source.shapes), {}
-    for key, shape in source.shapes.items():
+    shapes = {key: shape for key, shape in source.shapes.items() if key not in source.plain}
+    rules, plan = layout.assign(shapes), {}
+    for key, shape in shapes.items():
         names: list[tuple[str, ...]] = [()] * len(shape)
         for name, axis in rules[key].axes.items() if key in rules and shape else ():
             if -len(shape) <= axis < len(shape):
@@ -149,7 +152,7 @@ def _plan(layout: Layout, source: Source, *, lenient: bool) -> dict[str, _Cuts]:
                     f"shape is {list(shape)}; give that key a pattern of its own, further up"
                 )
         plan[key] = _Cuts(shape, tuple(names))
-    if lenient and any(source.shapes.values()) and not any(any(c.names) for c in plan.values()):
+    if lenient and any(shapes.values()) and not any(any(c.names) for c in plan.values()):
         raise CheckpointLayoutError(f"No tensor has an axis {layout.rules[0].axes['shards']}")
     return plan
 

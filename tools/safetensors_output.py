@@ -190,5 +190,6 @@ def _left_out(contents: Contents, metadata: dict[str, str]) -> list[str]:
     return [
         *([f"The common state: {some_of(common)}"] if common else []),
         *([f"The objects: {some_of(objects)}"] if objects else []),
-        *contents.nesting_lost(),
+        *contents.nesting_lost(contents.keys),
+        *contents.records_lost(),
     ]

@@ -8,10 +8,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from dist_ckpt import CheckpointLayoutError, ShardedObject
+from dist_ckpt.state.notes import SHARD_MARK
 
 from .wording import nearest
 
 Patterns = str | Sequence[str]
+
+_BELOW = ("", ".*", "/*", f"{SHARD_MARK}*")
 
 
 def capture(pattern: str, key: str) -> list[str] | None:
@@ -54,6 +57,10 @@ class Filter:
         included = self._matches(self._include, key) or not self._include
         return not self._matches(self._exclude, key) and included
 
+    def would_accept(self, key: str) -> bool:
+        """As `accepts`, for a name that is no key, and does not count as a use of a pattern."""
+        return Filter(self._include, self._exclude).accepts(key)
+
     def prune(self, state: dict[Any, Any], prefix: str = "") -> dict[Any, Any]:
         """The accepted part of nested dicts, whose keys count as joined by dots."""
         if not self:
@@ -79,7 +86,7 @@ class Filter:
         matching = [
             pattern
             for pattern in patterns
-            if any(capture(pattern + below, key) is not None for below in ("", ".*", "/*"))
+            if any(capture(pattern + below, key) is not None for below in _BELOW)
         ]
         for pattern in matching:
             self._unused.pop(pattern, None)

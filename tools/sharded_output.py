@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 import torch
 
 from dist_ckpt import Box, SaveShardedStrategy, ShardedObject, StreamedTensor, save
+from dist_ckpt.state.notes import NOTES
 
 # In a checkout, mypy knows that package only as `strategies`.
 from dist_ckpt.strategies import torch_dist, zarr  # type: ignore[import-not-found]
@@ -44,6 +45,8 @@ def write_sharded(
     companions = team.each(lambda: Companions(source, contents.cast_to))
     team.on_first(lambda: check_destination(contents, destination))
     state = team.each(lambda: _state(contents, boxes, team, progress))
+    if notes := contents.notes.renamed(contents.names):
+        state[NOTES] = notes
     with staging.running(team):
         team.on_first(lambda: companions.draft(staging))
         save(
@@ -51,6 +54,7 @@ def write_sharded(
             destination.address,
             _strategy(backend, source.piece_bytes),
             overwrite=destination.overwrite,
+            metrics=source.checkpoint.metrics,
             keep_placeholders=True,
             process_group=team.group,
             timeout=timeout,
@@ -58,8 +62,10 @@ def write_sharded(
             preprocess_common_before_consistancy_check=lambda _: {},  # All ranks read the same.
         )
         team.on_first(lambda: companions.publish(staging))
-    left_out = contents.nesting_lost() + companions.left_out(travel=True)
-    if source.checkpoint.backend == "torch_dist" and contents.nesting_lost() and contents.common:
+    nesting = contents.nesting_lost(contents.sharded_keys)
+    left_out = nesting + contents.notes.lost(contents.names, carried=True)
+    left_out += companions.left_out(travel=True)
+    if source.checkpoint.backend == "torch_dist" and nesting and contents.common:
         left_out.append("DCP's items for plain values; dcp.load cannot read them from common.pt")
     return left_out
 
@@ -85,7 +91,9 @@ def _state(
 ) -> dict[object, object]:
     source, names = contents.source, contents.names
     chunks = [
-        Piece(key, box) for key in contents.keys for box in boxes[key] or [source.whole(key).box]
+        Piece(key, box)
+        for key in contents.sharded_keys
+        for box in boxes[key] or [source.whole(key).box]
     ]
     own = team.share(chunks, source.nbytes)
     feeder = _Feeder(contents, own, Meter(progress, sum(map(source.nbytes, own))))
@@ -99,7 +107,7 @@ def _state(
         leaf = ShardedObject.empty_from_unique_key(name)
         leaf.key, leaf.data = names[array_key(name)], data
         leaves.append(leaf)
-    state = copy.copy(contents.common)
+    state = copy.copy(contents.common_with_tensors())
     if leaves:
         state[object()] = leaves  # No key of the common state can be the same.
     return state

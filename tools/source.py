@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,8 +22,10 @@ from dist_ckpt import (
     open_checkpoint,
     open_store,
 )
+from dist_ckpt.state.notes import Notes
 
 from .locations import StorageOptions, is_remote
+from .nested import dotted
 from .plain import check_nesting
 from .wording import format_size, parse_size, some_of
 
@@ -103,9 +106,17 @@ class Meter:
 class Source:
     def __init__(self, address: str, piece_bytes: int, storage_options: StorageOptions) -> None:
         self.piece_bytes = piece_bytes
-        self.checkpoint = open_checkpoint(
-            address, memory_budget=piece_bytes, storage_options=storage_options
+        opened = partial(
+            open_checkpoint, address, memory_budget=piece_bytes, storage_options=storage_options
         )
+        try:
+            self.checkpoint = opened(common_tensors=True)
+        except CheckpointCorruptError:
+            # If only the common state is damaged, reading it says so, and the rest can be checked.
+            self.checkpoint = opened()
+        self.unsupported = dict(self.checkpoint.unsupported)
+        # The places of the plain tensors in the common state.
+        self.plain = {key: self.checkpoint.key_paths[key] for key in self.checkpoint.common_keys}
         is_file = self.checkpoint.is_file
         self.path = (
             open_store(address, storage_options) if is_file else self.checkpoint.store
@@ -118,6 +129,10 @@ class Source:
                     f"{key!r} is {info.dtype}, which this torch lacks; upgrade torch"
                 )
             self.dtypes[key] = dtype
+
+    def name(self, key: str) -> str:
+        """The key, except for a plain tensor whose dotted name another tensor has."""
+        return dotted(self.plain[key]) if key in self.plain else key
 
     def whole(self, key: str) -> Piece:
         return Piece(key, Box.whole(self.shapes[key]))
@@ -200,8 +215,12 @@ class Source:
         finally:
             pool.shutdown(wait=False)  # An interrupt must not wait for storage that stalls.
 
-    def read_common(self) -> dict[Any, Any]:
-        return self._read_values(self.checkpoint.read_common)
+    def read_common(self, *, whole: bool = False) -> dict[Any, Any]:
+        """Only with `whole` does it hold the plain tensors."""
+        return self._read_values(partial(self.checkpoint.read_common, whole=whole))
+
+    def read_notes(self) -> Notes:
+        return self._read_values(lambda: self.checkpoint._notes)
 
     def read_objects(self, unique_keys: Iterable[str]) -> dict[str, Any]:
         leaves = {key: ShardedObject.empty_from_unique_key(key) for key in unique_keys}

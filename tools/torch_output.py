@@ -10,18 +10,17 @@ import io
 import pickle
 import zipfile
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import IO, Any, cast
 
 import torch
 
-from dist_ckpt import CheckpointLayoutError
-
 from .companions import Companions
 from .contents import Contents
 from .destination import Destination
+from .nested import put
 from .plain import Simplifier
 from .source import Meter, Progress, memory_of
 from .staging import Staging
@@ -29,7 +28,6 @@ from .wording import some_of
 
 _ALIGNMENT = 64  # For torch.load(mmap=True).
 _LOCAL_HEADER_BYTES, _ZIP64_FIELD_BYTES, _FIELD_HEAD_BYTES = 30, 20, 4
-_LONGEST_LIST = 1 << 24
 # Readers other than a recent torch know only these.
 _STORAGE_CLASSES = {
     torch.bool: "BoolStorage",
@@ -85,10 +83,11 @@ def write_torch(contents: Contents, destination: Destination, progress: Progress
     by_type = defaultdict(list)
     for name, kind in changed.items():
         by_type[kind].append(name)
+    lost = contents.records_lost() + Companions(contents.source, None).left_out(travel=False)
     return [
         f"The type {kind}, which torch.load refuses; stored as plain data at {some_of(names, 3)}"
         for kind, names in by_type.items()
-    ] + Companions(contents.source, None).left_out(travel=False)
+    ] + lost
 
 
 def _nested_state(contents: Contents) -> tuple[dict[Any, Any], dict[str, str]]:
@@ -96,33 +95,10 @@ def _nested_state(contents: Contents) -> tuple[dict[Any, Any], dict[str, str]]:
     state = simplifier.simplify(contents.common)
     for name, value in contents.source.read_objects(contents.object_keys).items():
         new_name = contents.object_name(name)
-        _put(state, {}, (new_name,), simplifier.simplify(value, new_name), new_name)
+        put(state, {}, (new_name,), simplifier.simplify(value, new_name), new_name)
     for key in contents.keys:
-        _put(state, contents.stored_common, contents.path(key), _Pending(key), key)
+        put(state, contents.stored_common, contents.path(key), _Pending(key), key)
     return state, simplifier.changed
-
-
-def _put(node: Any, stored: Any, path: Sequence[Any], value: Any, key: str) -> Any:
-    """`node` with the value at `path`. An int is a list's position unless `stored` has a dict."""
-    if not path and node is None:
-        return value
-    if path and node is None:
-        node = [] if isinstance(path[0], int) and not isinstance(stored, dict) else {}
-    if path and isinstance(node, dict):
-        below = stored.get(path[0]) if isinstance(stored, dict) else None
-        node[path[0]] = _put(node.get(path[0]), below, path[1:], value, key)
-        return node
-    if path and isinstance(node, list | tuple) and path[0] in range(_LONGEST_LIST):
-        items = node if isinstance(node, list) else list(node)
-        items += [None] * (path[0] + 1 - len(items))
-        below = (
-            stored[path[0]] if isinstance(stored, list | tuple) and path[0] < len(stored) else None
-        )
-        items[path[0]] = _put(items[path[0]], below, path[1:], value, key)
-        return items if items is node else tuple(items)
-    raise CheckpointLayoutError(
-        f"Another value has the place of {key!r} in the nested state; use --rename or --exclude"
-    )
 
 
 class _Pickler(pickle._Pickler):  # Only the Python one lets us choose how bytes are written.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -35,10 +35,11 @@ class Verification:
     problems: list[str]
     unchecked: list[str]  # What this checkpoint gives no means to check.
     notes: list[str]
+    unsupported: dict[str, str] = field(default_factory=dict)  # Why a key cannot be read.
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        return not self.problems and not self.unsupported
 
 
 def verify(
@@ -79,7 +80,14 @@ def verify(
     nbytes = sum(map(source.tensor_bytes, source.shapes))
     objects = len(source.checkpoint.object_keys)
     return Verification(
-        source.path, len(source.shapes), objects, nbytes, problems, unchecked, notes
+        source.path,
+        len(source.shapes),
+        objects,
+        nbytes,
+        problems,
+        unchecked,
+        notes,
+        source.unsupported,
     )
 
 
@@ -124,6 +132,7 @@ def _check_share(source: Source, team: Team, finite: bool, progress: Progress) -
             )
         )
         found.attempt(source.read_common)
+        found.attempt(source.read_notes)
         if files_are_whole:
             found.attempt(lambda: found.unchecked.extend(checkpoint.audit()))
     names = team.share(list(checkpoint.object_keys), lambda _: 0)
