@@ -1,9 +1,11 @@
 """DTensors in torch.save files, and the folders with one such file for each rank."""
 
+import copy
 import shutil
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,6 +76,7 @@ def write_placements(rank, folder):
     place = old.ShardMetadata([2 * rank, 0], list(local.shape), f"rank:{rank}/cpu")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
+        state["step"] = 3
         state["old"] = old.init_from_local_shards([old.Shard(local, place)], 7, 5)
         torch.save(state, folder / VERL.format("model", 4, rank))
 
@@ -92,7 +95,7 @@ def folder(written, path):
 
 def test_every_placement_is_joined_and_loads_into_any_layout(written):
     assert_holds(written, WHOLE)
-    assert dist_ckpt.load_common_state_dict(written) == {}
+    assert dist_ckpt.load_common_state_dict(written) == {"step": 3}
     assert dist_ckpt.open_checkpoint(written).audit() == []
     leaf = ShardedTensor.from_rank_offsets("runs", torch.zeros(16, 1), (1, 1, 2))
     loaded = dist_ckpt.load({"w": leaf}, written, validate_access_integrity=False)
@@ -162,8 +165,10 @@ def test_other_names_with_a_rank_are_joined_too(folder, name):
         (folder / VERL.format("model", 4, rank)).rename(folder / name.format(rank))
         torch.save({"seed": torch.tensor(rank)}, folder / f"rng_rank{rank}.pt")
     assert_holds(folder, WHOLE)
-    (folder / name.format(3)).unlink()
+    (folder / name.format(3)).rename(folder / "aside")
     assert "last ranks" in dist_ckpt.open_checkpoint(folder).unsupported["rows"]
+    (folder / "aside").rename(folder / name.format(3))
+    assert_holds(folder, WHOLE)
 
 
 def test_files_of_plain_values_with_a_rank_in_their_names_are_no_checkpoint(tmp_path):
@@ -199,6 +204,36 @@ def test_the_files_of_two_saves_are_not_mixed(folder, tmp_path):
     assert_holds(tmp_path / "old", {"w": torch.ones(1)})
     with pytest.raises(CheckpointNotFoundError, match="checkpoint, old"):
         dist_ckpt.open_checkpoint(tmp_path)
+
+
+def write_rows(rank, folder, size, is_old=False):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = init_device_mesh("cpu", (size,))
+    rows = distribute_tensor(WHOLE["rows"], mesh, [Shard(0)])
+    if is_old:  # All that is read of a mesh that torch 2.7 pickled.
+        rows._spec = copy.copy(rows._spec)
+        rows._spec.mesh = SimpleNamespace(mesh=mesh.mesh, _coordinate_on_dim=[rank])
+    torch.save({"rows": rows}, folder / f"pytorch_model_fsdp_rank{rank}.bin")
+
+
+def test_files_that_a_larger_job_left_behind_are_noticed(ranks, tmp_path):
+    ranks(4).run(write_rows, tmp_path, 4)
+    ranks(2).run(write_rows, tmp_path, 2, is_old=True)
+    assert "a folder of its own" in dist_ckpt.open_checkpoint(tmp_path).unsupported["rows"]
+    for file in tmp_path.glob("*rank[23].bin"):
+        file.unlink()
+    assert_holds(tmp_path, {"rows": WHOLE["rows"]})
+
+
+def test_a_model_whose_key_is_also_the_optimizers_opens_without_those_files(tmp_path):
+    torch.save({"optimizer.w": torch.ones(1)}, tmp_path / VERL.format("model", 1, 0))
+    torch.save({"w": torch.zeros(1)}, other := tmp_path / VERL.format("optim", 1, 0))
+    with pytest.raises(CheckpointingException, match="move those files"):
+        dist_ckpt.open_checkpoint(tmp_path)
+    other.unlink()
+    assert_holds(tmp_path, {"optimizer.w": torch.ones(1)})
 
 
 def test_damage_to_a_copy_that_is_not_read_is_found_by_the_audit(folder):

@@ -29,8 +29,9 @@ class _Node(NamedTuple):
 
 def show_inspection(found: Inspection, key: str | None, as_json: bool) -> None:
     show_notes(found.notes)
+    faults = problem_lines(found.problems) + unsupported_lines(found.unsupported)
     if key is not None and not as_json:
-        show([*_one_tensor(key, found.tensors[key]), *problem_lines(found.problems)])
+        show([*_one_tensor(key, found.tensors[key]), *faults])
         return
     common = Simplifier(found.path).simplify(found.common)
     if as_json:
@@ -48,7 +49,7 @@ def show_inspection(found: Inspection, key: str | None, as_json: bool) -> None:
         ("parameters", f"{found.parameters:,} in {counted(len(found.tensors), 'tensor')}"),
         ("complete", "yes" if found.complete else "NO" if found.problems else "not known"),
     ]
-    show([*table(summary), *problem_lines(found.problems), *unsupported_lines(found.unsupported)])
+    show([*table(summary), *faults])
     if found.tensors:
         entries = [(name.split(".", _DEEPEST), _cells(t)) for name, t in found.tensors.items()]
         show(["", *table([("tensors", "shape", "dtype", "chunks"), *_rows(_tree(entries), "  ")])])

@@ -73,7 +73,7 @@ class RankFilesReader(TorchSaveReader):
             if (spare.file, spare.data.storage) not in checked:
                 checked.add((spare.file, spare.data.storage))
                 self._check(key, spare)
-            if not self._are_equal(key, spare, used):
+            if key in self.tensors and not self._are_equal(key, spare, used):
                 differing[repr(key)] = None
         for files in self._sets:
             if files.section != EXTRA_STATE:

@@ -14,6 +14,7 @@ from dist_ckpt.errors import CheckpointingException, parsing
 from dist_ckpt.memory import allocate
 from dist_ckpt.plugins.blobs import BlobReader
 from dist_ckpt.plugins.reading import ReadJob
+from dist_ckpt.serialization.allowlist import SUBCLASS_BUILDER
 from dist_ckpt.serialization.decoding import Decoder, unpickle, unpickle_skeleton
 from dist_ckpt.serialization.limits import MAX_INFLATED_BYTES
 from dist_ckpt.serialization.nesting import (
@@ -61,7 +62,7 @@ class SavedFile:
             self.rest = without_tensors(skeleton, self._taken)
             # torch and torchao allow their classes on import, but these values need none of them.
             wrappers = [value for value in self._taken.values() if isinstance(value, Placeholder)]
-            self._inert = placeholders_within(wrappers) if wrappers else set()
+            self._inert = placeholders_within(wrappers) - {SUBCLASS_BUILDER}
         self._taken = dict.fromkeys(self._taken)  # A mesh for each rank of a large job adds up.
 
     def _find_tensors(self, skeleton: dict[Any, Any]) -> None:
