@@ -16,11 +16,25 @@ import dist_ckpt
 from dist_ckpt import CheckpointingException, CheckpointStorageError
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from dist_ckpt.testing.samples import same_bits
-from tests.helpers import folders, save_step, stored_step, whole
+from tests.helpers import folders, whole
 from tests.ranks import Ranks
+from tests.s3_states import PLAIN_ROWS, save_at, step_at
 
 ONE_THREAD = TorchDistSaveShardedStrategy(thread_count=1)
 TOP_FILES = {".metadata", "common.pt", "metadata.json"}
+either_common_state = pytest.mark.parametrize("plain", [0, PLAIN_ROWS], ids=["small", "large"])
+
+
+def save_step(rank, size, path, step, plain=0, **options):
+    save_at(rank, size, path, None, step, plain=plain, **options)
+
+
+def stored_step(path):
+    return step_at(path, None)
+
+
+def is_stored_once(path):
+    return len({file.stat().st_ino for file in path.rglob("*common.pt")}) == 1
 
 
 def no_rename(*args, **kwargs):
@@ -40,7 +54,7 @@ def megatron_would_see(path):
     return None
 
 
-def save_until_killed(path, step, moment, can_rename):
+def save_until_killed(path, step, moment, can_rename, plain):
     """Saves in a child that is killed at its `moment`-th change to storage. True if it finished."""
     child = os.fork()
     if child:
@@ -60,30 +74,32 @@ def save_until_killed(path, step, moment, can_rename):
     try:
         if not can_rename:
             os.replace = no_rename
-        for name in ("writev", "fsync", "replace", "unlink", "mkdir", "rmdir"):
+        for name in ("writev", "fsync", "replace", "unlink", "mkdir", "rmdir", "link"):
             setattr(os, name, fatal(name, getattr(os, name)))
-        save_step(0, 1, path, step, strategy=ONE_THREAD)
+        save_step(0, 1, path, step, plain, strategy=ONE_THREAD)
         os._exit(0)
     finally:
         os._exit(1)
 
 
-def kill_at_every_moment(rank, root, can_rename, first_save):
+def kill_at_every_moment(rank, root, can_rename, start, plain):
     seen = set()
     for moment in range(200):
         path = root / str(moment)
-        if not first_save:
-            save_step(0, 1, path, 0)
-        finished = save_until_killed(path, 1, moment, can_rename)
+        if start != "empty":
+            save_step(0, 1, path, 0, plain)
+        if start == "from S3":
+            (folders(path)[0] / "common.pt").unlink()
+        finished = save_until_killed(path, 1, moment, can_rename, plain)
         step = stored_step(path) if dist_ckpt.check_is_distributed_checkpoint(path) else None
         if can_rename:
             assert megatron_would_see(path) in (None, step)
         seen.add(step)
         # A second crash, on top of what the first one left.
-        save_until_killed(path, 2, (moment * 7) % 45, can_rename)
+        save_until_killed(path, 2, (moment * 7) % 45, can_rename, plain)
         if step is not None:
             assert stored_step(path) in (step, 2)
-        save_step(0, 1, path, 3)
+        save_step(0, 1, path, 3, plain)
         assert stored_step(path) == 3 and is_tidy(path)
         if finished:
             assert step == 1
@@ -92,18 +108,21 @@ def kill_at_every_moment(rank, root, can_rename, first_save):
 
 
 @pytest.mark.parametrize("can_rename", [True, False])
-@pytest.mark.parametrize("first_save", [True, False])
-def test_a_kill_at_every_step(ranks, tmp_path, can_rename, first_save):
-    [seen] = ranks(1).run(kill_at_every_moment, tmp_path, can_rename, first_save)
-    assert seen == {None if first_save else 0, 1}
+@pytest.mark.parametrize(
+    ("start", "plain"),
+    [*itertools.product(["empty", "saved"], [0, PLAIN_ROWS]), ("from S3", PLAIN_ROWS)],
+)
+def test_a_kill_at_every_step(ranks, tmp_path, can_rename, start, plain):
+    [seen] = ranks(1).run(kill_at_every_moment, tmp_path, can_rename, start, plain)
+    assert seen == {None if start == "empty" else 0, 1}
 
 
-def kill_while_replacing_dcp(rank, root):
+def kill_while_replacing_dcp(rank, root, plain):
     for moment in range(200):
         path = root / str(moment)
         dcp.save({"w": torch.ones(3)}, checkpoint_id=path, no_dist=True)
-        torch.save({"step": "theirs"}, path / "common.pt")
-        finished = save_until_killed(path, 1, moment, can_rename=True)
+        torch.save({"step": "theirs", "rows": torch.ones(plain, 1024)}, path / "common.pt")
+        finished = save_until_killed(path, 1, moment, True, plain)
         if dist_ckpt.load_common_state_dict(path)["step"] == "theirs":
             assert same_bits(dist_ckpt.load_plain_tensors(path)["w"], torch.ones(3))
         else:
@@ -115,13 +134,14 @@ def kill_while_replacing_dcp(rank, root):
     raise AssertionError("no save ever finished")
 
 
-def test_a_kill_at_every_step_of_replacing_a_foreign_checkpoint(ranks, tmp_path):
-    assert ranks(1).run(kill_while_replacing_dcp, tmp_path)[0] > 20
+@either_common_state
+def test_a_kill_at_every_step_of_replacing_a_foreign_checkpoint(ranks, tmp_path, plain):
+    assert ranks(1).run(kill_while_replacing_dcp, tmp_path, plain)[0] > 20
 
 
 def save_for_ever(rank, path, first):
     for step in itertools.count(first):
-        save_step(rank, 2, path, step)
+        save_step(rank, 2, path, step, PLAIN_ROWS * (step % 2))
 
 
 def test_ranks_killed_at_random_moments(path):
@@ -157,25 +177,44 @@ def failing(name, moment, code):
 @pytest.mark.filterwarnings("ignore::dist_ckpt.CheckpointWarning")
 @pytest.mark.parametrize("can_rename", [True, False])
 @pytest.mark.parametrize("name", ["writev", "fsync", "close", "mkdir", "unlink"])
+@either_common_state
 def test_a_failure_of_any_system_call_leaves_the_old_checkpoint(
-    tmp_path, monkeypatch, name, can_rename
+    tmp_path, monkeypatch, name, can_rename, plain
 ):
     if not can_rename:
         monkeypatch.setattr(os, "replace", no_rename)
+    fail_each_call(tmp_path, name, plain, is_linked=can_rename and plain > 0)
+
+
+@pytest.mark.filterwarnings("ignore::dist_ckpt.CheckpointWarning")
+@pytest.mark.parametrize("from_s3", [True, False])
+@pytest.mark.parametrize("name", ["replace", "link", "fsync without links"])
+def test_a_roll_back_restores_a_large_common_state(tmp_path, monkeypatch, name, from_s3):
+    name, _, lacking = name.partition(" without ")
+    if lacking:
+        monkeypatch.setattr(os, "link", no_rename)
+    fail_each_call(tmp_path, name, PLAIN_ROWS, is_linked=not lacking, from_s3=from_s3)
+
+
+def fail_each_call(root, name, plain, is_linked, from_s3=False):
     raised = 0
     for moment in itertools.count():
-        path = tmp_path / str(moment)
-        save_step(0, 1, path, 0)
+        path = root / str(moment)
+        save_step(0, 1, path, 0, plain)
+        if from_s3:
+            (folders(path)[0] / "common.pt").unlink()
         patch, failed = failing(name, moment, errno.ENOSPC)
         try:
             with patch:
-                save_step(0, 1, path, 1, strategy=ONE_THREAD)
+                save_step(0, 1, path, 1, plain, strategy=ONE_THREAD)
             expected = 1
         except CheckpointStorageError as error:
             assert "No space left" in str(error) and str(path) in str(error)
             assert len(folders(path)) == 1
             expected, raised = 0, raised + 1
         assert stored_step(path) == megatron_would_see(path) == expected
+        if is_linked and len(folders(path)) == 1 and name != "unlink":
+            assert is_stored_once(path)
         if not failed:
             break
     assert raised
@@ -204,7 +243,8 @@ def test_short_writes_and_reads_are_continued(path, monkeypatch):
     assert stored_step(path) == 4
 
 
-def test_data_and_folders_are_durable_before_the_commit(tmp_path, monkeypatch):
+@either_common_state
+def test_data_and_folders_are_durable_before_the_commit(tmp_path, monkeypatch, plain):
     events, fsync, replace = [], os.fsync, os.replace
     monkeypatch.setattr(
         os, "fsync", lambda fd: (events.append(os.readlink(f"/proc/self/fd/{fd}")), fsync(fd))
@@ -213,15 +253,17 @@ def test_data_and_folders_are_durable_before_the_commit(tmp_path, monkeypatch):
         os, "replace", lambda old, new: (events.append((old, new)), replace(old, new))
     )
     path = tmp_path / "new" / "checkpoint"
-    save_step(0, 1, path, 0)
+    save_step(0, 1, path, 0, plain)
     [folder] = folders(path)
     commit = events.index((str(folder / "draft-.metadata"), str(path / ".metadata")))
     needed = {tmp_path, path.parent, path, folder, folder / "draft-.metadata", *folder.iterdir()}
+    needed.add(folder / "draft-common.pt")
     assert set(map(str, needed)) <= set(events[:commit])
     assert events[commit + 1] == events[-2] == str(path)
 
 
-def test_a_mount_without_rename_links_or_folder_sync(path, monkeypatch):
+@either_common_state
+def test_a_mount_without_rename_links_or_folder_sync(path, monkeypatch, plain):
     fsync = os.fsync
 
     def files_only(fd):
@@ -233,12 +275,12 @@ def test_a_mount_without_rename_links_or_folder_sync(path, monkeypatch):
         monkeypatch.setattr(os, name, no_rename)
     monkeypatch.setattr(os, "fsync", files_only)
     for step in range(2):
-        save_step(0, 1, path, step)
+        save_step(0, 1, path, step, plain)
         assert stored_step(path) == megatron_would_see(path) == step
         assert is_tidy(path)
 
 
-def save_amid_another_job(rank, path, moment):
+def save_amid_another_job(rank, path, moment, plain):
     """At our `moment`-th change to storage, a second process saves to the same place."""
     count, other = itertools.count(), []
     go, done = os.pipe(), os.pipe()
@@ -247,7 +289,7 @@ def save_amid_another_job(rank, path, moment):
         try:
             os.close(go[1])
             if os.read(go[0], 1):
-                save_step(0, 1, path, 2)
+                save_step(0, 1, path, 2, plain)
                 os.write(done[1], b"!")
         finally:
             os._exit(0)
@@ -262,10 +304,10 @@ def save_amid_another_job(rank, path, moment):
 
         return call
 
-    names = ("writev", "replace", "unlink", "stat")
+    names = ("writev", "replace", "unlink", "stat", "link")
     with mock.patch.multiple(os, **{name: paused(getattr(os, name)) for name in names}):
         try:
-            save_step(0, 1, path, 1, strategy=ONE_THREAD)
+            save_step(0, 1, path, 1, plain, strategy=ONE_THREAD)
             succeeded = True
         except CheckpointingException:
             succeeded = False
@@ -275,23 +317,26 @@ def save_amid_another_job(rank, path, moment):
     return succeeded, other
 
 
-def interleave_two_jobs(rank, root):
+def interleave_two_jobs(rank, root, plain):
     outcomes = set()
     for moment in itertools.count():
         path = root / str(moment)
-        save_step(0, 1, path, 0)
-        succeeded, other = save_amid_another_job(rank, path, moment)
+        save_step(0, 1, path, 0, plain)
+        succeeded, other = save_amid_another_job(rank, path, moment, plain)
         if not other:
             return outcomes
         assert other == [b"!"], moment
         assert stored_step(path) in ((1, 2) if succeeded else (2,)), moment
         assert megatron_would_see(path) == stored_step(path), moment
+        assert not plain or (path / "common.pt").stat().st_nlink > 1, moment
         outcomes.add((succeeded, stored_step(path)))
     return None
 
 
-def test_a_second_job_at_every_step_leaves_one_whole_checkpoint(ranks, tmp_path):
-    assert ranks(1).run(interleave_two_jobs, tmp_path) == [{(True, 1), (True, 2), (False, 2)}]
+@either_common_state
+def test_a_second_job_at_every_step_leaves_one_whole_checkpoint(ranks, tmp_path, plain):
+    [outcomes] = ranks(1).run(interleave_two_jobs, tmp_path, plain)
+    assert outcomes == {(True, 1), (True, 2), (False, 2)}
 
 
 def test_two_threads_saving_to_one_location(path):

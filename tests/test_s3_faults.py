@@ -4,8 +4,10 @@ import itertools
 import threading
 import time
 from collections import Counter
+from functools import cache
 
 import pytest
+from botocore.exceptions import ClientError
 
 import dist_ckpt
 from dist_ckpt import CheckpointExistsError, CheckpointingException, CheckpointStorageError
@@ -13,16 +15,20 @@ from dist_ckpt.storage import remote
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from tests.helpers import warnings_of
 from tests.ranks import Ranks, free_port
+from tests.s3 import BUCKET, prefix_of
 from tests.s3_proxy import (
     CUT_REPLY,
     CUT_REQUEST,
     DENIED,
     LOSE_REPLY,
     SLOW_DOWN,
+    Proxy,
     Reply,
     refusal,
 )
-from tests.s3_states import TOP_FILES, is_tidy, save_at, step_at
+from tests.s3_states import PLAIN_ROWS, ROWS, TOP_FILES, common_copies, is_tidy, save_at, step_at
+
+either_common_state = pytest.mark.parametrize("plain", [0, PLAIN_ROWS], ids=["small", "large"])
 
 
 @pytest.fixture
@@ -54,9 +60,10 @@ def each_at_first(fate, times=1):
 @pytest.mark.parametrize(
     "fate", [SLOW_DOWN, Reply(502, "<html>no XML"), CUT_REQUEST, CUT_REPLY, LOSE_REPLY], ids=str
 )
-def test_every_request_may_fail_once(s3, proxy, url, fate, short_pauses):
+@pytest.mark.parametrize("plain", [0, ROWS], ids=["small", "large"])
+def test_every_request_may_fail_once(s3, proxy, url, fate, short_pauses, plain):
     proxy.rule = each_at_first(fate)
-    save_at(0, 1, url, proxy.options, 1, large=1)
+    save_at(0, 1, url, proxy.options, 1, large=1, plain=plain)
     assert step_at(url, proxy.options, large=1) == 1
     assert is_tidy(s3, url)
 
@@ -136,7 +143,10 @@ def test_the_next_save_aborts_the_uploads_of_killed_ranks_and_no_others(s3, prox
 
 
 def changes_storage(request):
-    return request.method != "GET"
+    """Of the trials of the server's conditions, which are all alike, only one counts."""
+    return request.method != "GET" and (
+        "/probe-" not in request.path or request.path.endswith("-4")
+    )
 
 
 def marker_matches(s3, url):
@@ -145,13 +155,14 @@ def marker_matches(s3, url):
 
 
 @pytest.mark.parametrize("first_save", [True, False])
-def test_an_outage_from_any_step_on(s3, proxy, first_save):
+@either_common_state
+def test_an_outage_from_any_step_on(s3, proxy, first_save, plain):
     """The save can do nothing more, as if it had been killed."""
     outcomes = set()
     for moment in itertools.count():
         url, count, out = s3.url(), itertools.count(), []
         if not first_save:
-            save_at(0, 1, url, s3.options, 0)
+            save_at(0, 1, url, s3.options, 0, plain=plain)
 
         def rule(request, count=count, out=out, moment=moment):
             if changes_storage(request) and next(count) == moment:
@@ -160,7 +171,7 @@ def test_an_outage_from_any_step_on(s3, proxy, first_save):
 
         proxy.rule = rule
         try:
-            _, warnings = warnings_of(save_at, 0, 1, url, proxy.options, 1)
+            _, warnings = warnings_of(save_at, 0, 1, url, proxy.options, 1, plain=plain)
             assert bool(warnings) == bool(out)
             expected = 1
         except CheckpointStorageError:
@@ -225,37 +236,133 @@ def test_a_commit_is_not_tried_again_once_the_caller_has_given_up(s3, proxy, url
 @pytest.mark.parametrize(
     "reply", [refusal(501, "NotImplemented"), refusal(412, "PreconditionFailed")]
 )
-def test_a_server_without_working_conditions(s3, proxy, reply):
+@either_common_state
+def test_a_server_without_working_conditions(s3, proxy, reply, plain):
     url = s3.url()
     proxy.rule = lambda r: reply if r.headers["If-Match"] or r.headers["If-None-Match"] else None
     for step in range(2):
-        save_at(0, 1, url, proxy.options, step)
+        save_at(0, 1, url, proxy.options, step, plain=plain)
         assert step_at(url, s3.options) == step and is_tidy(s3, url)
+        assert common_copies(s3, url) == 2
 
 
-def another_job(rank, url, options, overwrite):
+@pytest.mark.parametrize("method", ["PUT", "POST"])
+@pytest.mark.parametrize("header", ["If-Match", "If-None-Match"])
+def test_both_copies_stay_on_a_server_that_ignores_a_condition(s3, proxy, url, method, header):
+    def rule(request):
+        if request.method != method or not request.headers[header] or "probe" not in request.path:
+            return None
+        return Reply(200, "<CompleteMultipartUploadResult/>" if method == "POST" else "")
+
+    proxy.rule = rule
+    save_at(0, 1, url, proxy.options, 1, plain=PLAIN_ROWS)
+    assert step_at(url, s3.options) == 1 and common_copies(s3, url) == 2
+
+
+def is_copy(request):
+    return request.path.endswith("/checkpoint/common.pt") and request.is_part
+
+
+@pytest.mark.parametrize("can_copy", [True, False])
+def test_a_large_common_state_is_sent_and_stored_once(s3, proxy, url, can_copy):
+    if not can_copy:
+        lacking = refusal(501, "NotImplemented")
+        proxy.rule = lambda request: lacking if request.headers["x-amz-copy-source"] else None
+    save_at(0, 1, url, proxy.options, 1, plain=ROWS)
+    assert step_at(url, s3.options) == 1 and is_tidy(s3, url)
+    assert common_copies(s3, url) == (1 if fences(s3) else 2)
+    sent = [int(request.headers["Content-Length"]) for request in filter(is_copy, proxy.requests)]
+    assert sent == [0, 0] if can_copy else 0 < max(sent) <= 8 << 20
+
+
+@cache
+def fences(s3):
+    """Whether the server refuses to complete an upload whose condition does not hold."""
+    where = {"Bucket": BUCKET, "Key": prefix_of(s3.url()) + "trial"}
+    s3.client.put_object(**where, Body=b"old")
+    where["UploadId"] = s3.client.create_multipart_upload(**where)["UploadId"]
+    part = {
+        "PartNumber": 1,
+        "ETag": s3.client.upload_part(**where, PartNumber=1, Body=b"new")["ETag"],
+    }
     try:
-        save_at(0, 1, url, options, 2, overwrite=overwrite)
+        s3.client.complete_multipart_upload(
+            **where, MultipartUpload={"Parts": [part]}, IfMatch='"0"'
+        )
+    except ClientError:
+        s3.client.close()  # MinIO drops the connection after a refusal.
+        return True
+    return False
+
+
+@either_common_state
+@pytest.mark.parametrize("first_save", [True, False])
+def test_a_late_write_does_not_replace_the_only_copy(s3, proxy, ranks, plain, first_save):
+    """The stalled job dies as soon as its request has arrived, so it mends nothing."""
+    url, late = s3.url(), []
+    if not first_save:
+        save_at(0, 1, url, s3.options, 0)
+
+    def rule(request):
+        if late:
+            return DENIED
+        is_write = (
+            "uploadId" in request.query
+            if request.method == "POST"
+            else request.method == "PUT" and not request.is_part
+        )
+        if is_write and request.path.endswith("/checkpoint/common.pt"):
+            ranks(1).run(another_job, url, sparing.options, True, PLAIN_ROWS)
+            late.append(request)
+        return None
+
+    with Proxy(s3) as sparing:  # Its job cannot abort the stalled upload.
+        sparing.rule = lambda r: DENIED if r.method == "GET" and "uploads" in r.query else None
+        proxy.rule = rule
+        warnings_of(save_at, 0, 1, url, proxy.options, 1, plain=plain)
+    assert late
+    if fences(s3):
+        assert common_copies(s3, url) == 1 and marker_matches(s3, url)
+    assert step_at(url, s3.options, verify=fences(s3)) == 2
+
+
+def test_an_empty_common_file_is_replaced_on_a_condition(s3, proxy):
+    url = s3.url()
+    s3.client.put_object(Bucket=BUCKET, Key=prefix_of(url) + "common.pt", Body=b"")
+    save_at(0, 1, url, proxy.options, 1)
+    writes = [r for r in proxy.requests if r.method == "PUT" and "checkpoint/common" in r.path]
+    assert [bool(request.headers["If-Match"]) for request in writes] == [True]
+
+
+def another_job(rank, url, options, overwrite, plain):
+    try:
+        save_at(0, 1, url, options, 2, plain=plain, overwrite=overwrite)
     except CheckpointExistsError:
         return False
     return True
 
 
-@pytest.mark.parametrize("overwrite", [True, False])
-def test_another_job_saves_at_any_step(s3, proxy, ranks, overwrite):
+@pytest.mark.parametrize(
+    ("overwrite", "plain", "others_plain"),
+    [(True, 0, 0), (False, 0, 0), (True, 0, PLAIN_ROWS), (True, PLAIN_ROWS, PLAIN_ROWS)],
+)
+def test_another_job_saves_at_any_step(s3, proxy, ranks, overwrite, plain, others_plain):
     outcomes = set()
     for moment in itertools.count():
         url, count, other = s3.url(), itertools.count(), []
         if overwrite:
-            save_at(0, 1, url, s3.options, 0)
+            save_at(0, 1, url, s3.options, 0, plain=plain)
 
         def rule(request, url=url, count=count, other=other, moment=moment):
             if changes_storage(request) and next(count) == moment:
-                other += ranks(1).run(another_job, url, s3.options, overwrite)
+                other += ranks(1).run(another_job, url, s3.options, overwrite, others_plain)
 
         proxy.rule = rule
         try:
-            save_at(0, 1, url, proxy.options, 1, overwrite=overwrite)
+            _, warnings = warnings_of(
+                save_at, 0, 1, url, proxy.options, 1, plain=plain, overwrite=overwrite
+            )
+            assert all("stored twice" in warning for warning in warnings)
             ours = True
         except CheckpointStorageError as error:
             assert "job" in str(error) or "already holds" in str(error)

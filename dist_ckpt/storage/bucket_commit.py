@@ -7,16 +7,22 @@ Two orders of steps keep one job from deleting a save that another job commits:
 - A commit notes the version of METADATA, checks its claim, then replaces that version only. So
   once the new save is committed, no folder whose claim it deleted can be, and they all go.
 
+A third lets the top COMMON be a save's only copy of its common state:
+
+- Whoever writes that file notes its version, then makes the save current or sees that it is, then
+  replaces that version only. So once it is the current save's, no earlier save's can land on it.
+
 Steps that do not depend on each other share a round trip.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..errors import CheckpointingException, CheckpointStorageError
 from .commit import Transaction
+from .conditions import honours_conditions, version_of
 from .peek import Peek
 from .record import (
     CLAIM,
@@ -24,13 +30,19 @@ from .record import (
     INDEX,
     MARKER,
     METADATA,
+    SMALL_COMMON_BYTES,
     Format,
     Record,
+    belongs_to,
     encode_marker,
     encode_record,
+    top_common,
 )
-from .store import Bytes, Checksum
+from .store import Checksum, MissingFileError, Store
 from .watch import run_parallel, run_together
+
+# Each refusal means that another job has written the file, and a job does so once for each commit.
+_ATTEMPTS = 8
 
 
 class BucketTransaction(Transaction):
@@ -57,8 +69,10 @@ class BucketTransaction(Transaction):
         foreign_files: Callable[[], Sequence[str]],
     ) -> None:
         store = self._store
-        top, _ = run_together(
-            partial(Peek, store, (METADATA, MARKER, self._own(COMMON))),
+        small = [self._own(COMMON)] if common.size <= SMALL_COMMON_BYTES else []
+        top, old_common, _ = run_together(
+            partial(Peek, store, (METADATA, MARKER, *small)),
+            partial(top_common, store),
             partial(store.write_bytes, self._own(INDEX), index),
         )
         is_empty = not self._holds(METADATA, MARKER, store=top)
@@ -73,11 +87,15 @@ class BucketTransaction(Transaction):
         self._publish(dcp_metadata + encode_record(record), top)
         folders = {*self._earlier, *([previous.folder] if previous else ())}
         foreign = {*replaces, *(previous.replaces if previous else ())}  # Files or folders.
-        run_together(
-            partial(self._serve_megatron, saved, top),
+        steps: list[Callable[[], object]] = [
+            partial(self._serve_megatron, record, previous, version_of(old_common), top),
+            partial(self._may_drop_common, record),
             partial(self._clear, store.delete, sorted(folders | foreign)),
             partial(self._clear, store.delete_file, [self._own(CLAIM)]),
-        )
+        ]
+        is_served, may_drop, *_ = run_together(*steps)
+        if is_served and may_drop:
+            self._clear(store.delete_file, [self._own(COMMON)])
 
     def _withdraw(self, folder: str, may_delete: bool) -> None:
         """Take another save's claim away, and its files too if it has not begun to commit."""
@@ -133,19 +151,66 @@ class BucketTransaction(Transaction):
         record = self._readable_record(top)
         return record is not None and record.folder == self.folder
 
-    def _serve_megatron(self, saved: Format, top: Peek) -> None:
+    def _serve_megatron(
+        self, record: Record, previous: Record | None, version: str | None, files: Store
+    ) -> bool:
+        """Whether the top COMMON became this save's. `version` is from before the commit."""
+        is_served = False
         try:
-            self._store.put(COMMON, top.read_bytes(self._own(COMMON)))
-            self._store.put(MARKER, encode_marker(saved))
+            if previous and previous.common.size > SMALL_COMMON_BYTES:
+                self._clear(self._store.abort_writes, [COMMON])  # It may have died while copying.
+            if self._write_common(record, version, files) or self._retry_common(record, version):
+                self._store.put(MARKER, encode_marker(record.format))
+                is_served = True
         except CheckpointingException as error:
             self.warnings.append(
                 f"The save is committed, but Megatron will not find it until it is saved again: "
                 f"{error}"
             )
         self._check_still_current()
+        return is_served
 
-    def _put(self, name: str, pieces: Iterable[Bytes]) -> None:
-        self._store.put(name, b"".join(pieces))
+    def _mend(self, current: Record) -> None:
+        if self._retry_common(current, None):
+            self._store.put(MARKER, encode_marker(current.format))
+
+    def _write_common(self, record: Record, version: str | None, files: Store) -> bool:
+        source = f"{record.folder}/{COMMON}"
+        try:
+            if record.common.size <= SMALL_COMMON_BYTES:
+                return self._store.put(COMMON, files.read_bytes(source), version)
+            return self._store.copy(source, COMMON, version)
+        except MissingFileError:
+            return False  # The top file is this save's by now, or a later save has replaced it.
+
+    def _retry_common(self, record: Record, refused: str | None) -> bool:
+        """Make the top COMMON the record's. False if that save is no longer the current one."""
+        for _ in range(_ATTEMPTS):
+            top = top_common(self._store)
+            if belongs_to(top, record):
+                return True
+            current = self._readable_record()
+            if current is None or current.folder != record.folder:
+                return False
+            # If the server refuses conditions that hold, no save drops its own copy there.
+            version = None if version_of(top) == refused else version_of(top)
+            if self._write_common(record, version, self._store):
+                return True
+            refused = version
+        raise CheckpointStorageError(
+            f"Cannot write {self._store.path(COMMON)}: other jobs keep replacing it, or "
+            f"{record.folder}/{COMMON} is missing"
+        )
+
+    def _may_drop_common(self, record: Record) -> bool:
+        """Whether the folder's copy is worth deleting, and the top file would then be safe."""
+        if record.common.size <= SMALL_COMMON_BYTES:
+            return False
+        try:
+            return honours_conditions(self._store, self.folder)
+        except CheckpointingException as error:
+            self.warnings.append(f"{self._store.path(COMMON)} may stay stored twice: {error}")
+            return False
 
     def _clear(self, delete: Callable[[str], None], names: Sequence[str]) -> None:
         try:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 
 from ..errors import (
     CheckpointCorruptError,
@@ -24,9 +23,11 @@ from .record import (
     INDEX,
     MARKER,
     METADATA,
+    SMALL_COMMON_BYTES,
     UNDO,
     Format,
     Record,
+    common_name,
     current_record,
     encode_marker,
     encode_record,
@@ -36,7 +37,9 @@ from .record import (
 )
 from .store import Bytes, Checksum, FileWriter, Store, read_pieces
 
-_Content = Callable[[], Iterable[Bytes]]
+# What a top file held before a commit: its bytes, the name of a copy, or nothing.
+_Content = bytes | str | None
+_REPLACED_COMMON = f"{UNDO}replaced-{COMMON}"
 
 # This process's unfinished saves, which its other saves must not clear away as leftovers.
 _unfinished: set[str] = set()
@@ -45,9 +48,13 @@ _unfinished_lock = threading.Lock()
 
 def write_common(store: Store, fill: Callable[[FileWriter], Checksum], size_hint: int) -> Checksum:
     """Write the common state into a save's folder: its own copy, and the one for Megatron."""
-    for name in (COMMON,) if store.has_atomic_put else (COMMON, DRAFT + COMMON):
-        with store.create(name, size_hint) as file:
-            checksum = fill(file)
+    with store.create(COMMON, size_hint) as file:
+        checksum = fill(file)
+    if store.has_atomic_put:  # Its commit makes the other copy.
+        return checksum
+    if checksum.size <= SMALL_COMMON_BYTES or not store.link(COMMON, DRAFT + COMMON):
+        with store.create(DRAFT + COMMON, size_hint) as file:
+            fill(file)
     return checksum
 
 
@@ -126,7 +133,10 @@ class Transaction:
             self._roll_back(before, error)
             raise
         self._check_still_current()
-        self._sweep(record.replaces + (previous.replaces if previous else ()))
+        obsolete = [*record.replaces, *(previous.replaces if previous else ())]
+        if before[COMMON] == (spare := self._own(_REPLACED_COMMON)):
+            obsolete.append(spare)
+        self._sweep(obsolete)
 
     def discard(self) -> None:
         """Delete what a failed save wrote, unless the location may point to it."""
@@ -177,16 +187,26 @@ class Transaction:
                     "replace it; move it, or save to another directory"
                 ) from None
 
-    def _remember_top_files(self, previous: Record | None) -> dict[str, _Content | None]:
-        before: dict[str, _Content | None] = dict.fromkeys((COMMON, METADATA, MARKER))
-        for name in before:
-            if name == COMMON and previous and self._holds(f"{previous.folder}/{COMMON}"):
-                before[name] = partial(read_pieces, self._store, f"{previous.folder}/{COMMON}")
-            elif self._holds(name):
-                before[name] = partial(iter, [self._store.read_bytes(name)])
+    def _remember_top_files(self, previous: Record | None) -> dict[str, _Content]:
+        # A roll-back follows this order: the old record must not return before its COMMON.
+        before = {COMMON: self._remember_common(previous)}
+        for name in (METADATA, MARKER):
+            before[name] = self._store.read_bytes(name) if self._holds(name) else None
         return before
 
-    def _roll_back(self, before: dict[str, _Content | None], cause: Exception) -> None:
+    def _remember_common(self, previous: Record | None) -> _Content:
+        if previous and self._holds(f"{previous.folder}/{COMMON}"):
+            return f"{previous.folder}/{COMMON}"
+        size = self._store.size(COMMON)
+        if size is None:
+            return None
+        if size <= SMALL_COMMON_BYTES:
+            return self._store.read_bytes(COMMON)
+        # The only copy: another library wrote it, or the checkpoint came from S3.
+        self._duplicate(COMMON, self._own(_REPLACED_COMMON))
+        return self._own(_REPLACED_COMMON)
+
+    def _roll_back(self, before: dict[str, _Content], cause: Exception) -> None:
         if not self._holds(self._own(CLAIM)):
             self._check_still_current()  # We may have taken the other job's marker away.
             raise self._displaced() from cause  # The other job may have deleted what was there.
@@ -195,10 +215,8 @@ class Transaction:
             for name, content in before.items():
                 if content is None:
                     self._store.delete(name)
-                elif not self._holds(name) or Checksum.of(content()) != Checksum.of(
-                    read_pieces(self._store, name)
-                ):
-                    self._put(name, content())
+                elif not self._holds(name) or self._checksum(content) != self._checksum(name):
+                    self._put(name, content)
         except CheckpointingException as error:
             raise CheckpointStorageError(
                 f"{cause}. Undoing the commit failed too ({error}), so {self._store.path()} "
@@ -206,12 +224,32 @@ class Transaction:
             ) from cause
         self._may_be_current = False
 
-    def _put(self, name: str, pieces: Iterable[Bytes]) -> None:
-        self._store.delete(self._own(UNDO + name))
-        with self._store.create(self._own(UNDO + name)) as file:
-            for piece in pieces:
+    def _pieces(self, content: bytes | str) -> Iterable[Bytes]:
+        return read_pieces(self._store, content) if isinstance(content, str) else [content]
+
+    def _checksum(self, content: bytes | str) -> Checksum:
+        return Checksum.of(self._pieces(content))
+
+    def _duplicate(self, content: bytes | str, name: str) -> None:
+        """Make a new file of these bytes, or of those of the named file."""
+        store = self._store
+        size = store.existing_size(content) if isinstance(content, str) else len(content)
+        if isinstance(content, str) and size > SMALL_COMMON_BYTES and store.link(content, name):
+            return
+        with store.create(name, size) as file:
+            for piece in self._pieces(content):
                 file.write([piece])
+
+    def _put(self, name: str, content: bytes | str) -> None:
+        self._store.delete(self._own(UNDO + name))
+        self._duplicate(content, self._own(UNDO + name))
         self._store.promote(self._own(UNDO + name), name)
+
+    def _mend(self, current: Record) -> None:
+        """Make Megatron's files those of another job's save."""
+        if (source := common_name(self._store, current)) != COMMON:
+            self._put(COMMON, source)
+        self._put(MARKER, encode_marker(current.format))
 
     def _check_still_current(self) -> None:
         """If another job committed meanwhile, our files may have landed on top of its files."""
@@ -219,8 +257,7 @@ class Transaction:
         try:
             while (current := self._readable_record()) and current.folder != mended:
                 mended = current.folder
-                self._put(COMMON, read_pieces(self._store, f"{current.folder}/{COMMON}"))
-                self._put(MARKER, [encode_marker(current.format)])
+                self._mend(current)
         except CheckpointStorageError as error:
             if mended != self.folder:
                 raise

@@ -19,6 +19,7 @@ _WRITE_BACK_BYTES = 8 << 20
 _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
 # What bucket mounts answer to a rename.
 _NO_RENAME = _UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV}
+_NO_LINK = _NO_RENAME | {errno.EMLINK}
 
 
 class LocalStore(Store):
@@ -42,7 +43,7 @@ class LocalStore(Store):
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-            _sync_folder(os.path.dirname(path))
+            _sync(os.path.dirname(path))
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         path = self.path(name)
@@ -83,7 +84,21 @@ class LocalStore(Store):
                 shutil.rmtree(path)
             else:
                 os.unlink(path)
-                _sync_folder(os.path.dirname(path))
+                _sync(os.path.dirname(path))
+
+    def link(self, source: str, name: str) -> bool:
+        path = self.path(name)
+        with _failing_to("write", path):
+            _make_folders(os.path.dirname(path))
+            try:
+                os.link(self.path(source), path)
+            except OSError as error:
+                if error.errno not in _NO_LINK:
+                    raise
+                return False
+            _sync(path)  # Its count of names.
+            _sync(os.path.dirname(path))
+        return True
 
     def promote(self, draft: str, name: str) -> None:
         path = self.path(name)
@@ -95,7 +110,7 @@ class LocalStore(Store):
                     raise
                 super().promote(draft, name)
             else:
-                _sync_folder(os.path.dirname(path))
+                _sync(os.path.dirname(path))
 
 
 class _LocalWriter:
@@ -152,10 +167,10 @@ def _make_folders(path: str) -> None:
         parent = os.path.dirname(path)
         _make_folders(parent)
         os.makedirs(path, exist_ok=True)
-        _sync_folder(parent)
+        _sync(parent)
 
 
-def _sync_folder(path: str) -> None:
+def _sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

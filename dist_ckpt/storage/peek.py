@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
+from .conditions import version_of
 from .store import FileWriter, Head, Store, scatter
 from .watch import run_together
 
@@ -30,8 +31,7 @@ class Peek(Store):
 
     def version(self, name: str) -> str | None:
         """The `if_version` that stands for this state of a named file."""
-        head = self._heads[name]
-        return "" if head is None else head.version
+        return version_of(self._heads[name])
 
     def path(self, name: str = "") -> str:
         return self._store.path(name)

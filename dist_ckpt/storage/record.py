@@ -16,7 +16,7 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from ..errors import CheckpointCorruptError, CheckpointingException, parsing
-from .store import Checksum, Store, checked_name
+from .store import Checksum, Head, Store, checked_name
 
 FORMAT_VERSION = 1
 
@@ -154,8 +154,16 @@ def common_name(store: Store, record: Record) -> str:
     own = f"{record.folder}/{COMMON}"
     if record.common.size <= SMALL_COMMON_BYTES or store.size(own) is not None:
         return own
-    top = store.head(COMMON, _OWNER_BYTES)
-    return COMMON if top and record.folder.encode() in top.data else own
+    return COMMON if belongs_to(top_common(store), record) else own
+
+
+def top_common(store: Store) -> Head | None:
+    """Enough of the top COMMON to tell which save it belongs to."""
+    return store.head(COMMON, _OWNER_BYTES)
+
+
+def belongs_to(top: Head | None, record: Record) -> bool:
+    return top is not None and record.folder.encode() in top.data
 
 
 def encode_marker(saved: Format) -> bytes:

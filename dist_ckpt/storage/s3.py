@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from fsspec.config import conf as fsspec_defaults
 
 from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
+from .conditions import version_of
 from .parts import MOST_PARTS, PartWriter, part_size
 from .remote import Failure, RemoteStore
 from .s3_client import Bucket, Reply, classify
@@ -24,6 +25,8 @@ log = logging.getLogger("dist_ckpt")
 
 _RECEIVE_BYTES = 256 << 10
 _DEFAULT_CONCURRENCY = 16
+_CONDITION_REFUSALS = ("PreconditionFailed", "NoSuchKey", "NotImplemented")
+_ABORTED = "its upload was aborted; is another job saving there?"
 
 
 class S3Store(RemoteStore):
@@ -64,10 +67,31 @@ class S3Store(RemoteStore):
             raise
 
     def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
-        if if_version is None:
-            return self._put(name, [data])
-        condition = {"IfMatch": if_version} if if_version else {"IfNoneMatch": "*"}
-        return self._put(name, [data], **condition)
+        return self._put(name, [data], **_condition(if_version))
+
+    def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
+        # Always in parts: a single request is limited to 5 GB, and fewer servers take conditions.
+        size, upload = self.existing_size(source), _Upload(self, name)
+        before = version_of(self.head(name, 1)) if if_version is None else if_version
+        step = part_size(size)
+
+        def send(start: int) -> None:
+            upload.copy(start // step + 1, source, range(start, min(start + step, size)), size)
+
+        refusal: str | None = "unfinished"
+        try:
+            upload.begin()
+            run_parallel(send, range(0, max(size, 1), step), self.concurrency)
+            refusal = upload.try_to_complete(**_condition(if_version))
+        finally:
+            if refusal:
+                upload.abort()
+        if refusal == "NoSuchUpload" and version_of(self.head(name, 1)) == before:
+            raise self._failed("write", name, _ABORTED)
+        return not refusal
+
+    def abort_writes(self, name: str) -> None:
+        self._abort_uploads(name, self._key(name))
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         wanted = sum(map(len, buffers))
@@ -81,11 +105,18 @@ class S3Store(RemoteStore):
             raise CheckpointCorruptError(f"{self.path(name)} is truncated")
 
     def head(self, name: str, length: int) -> Head | None:
+        head = self._get(name, 0, length, b"".join)
+        if head is None or head.size:
+            return head
+        # An empty object has no range to give, and the refusal does not tell its version.
+        reply = self._call("read", name, "head_object", {"404", "NoSuchKey"}, Key=self._key(name))
+        if reply.get("ContentLength") == 0:
+            return head._replace(version=reply.get("ETag"))
         return self._get(name, 0, length, b"".join)
 
     def size(self, name: str) -> int | None:
         # Not a HEAD request, whose errors do not tell a missing key from a missing bucket.
-        head = self.head(name, 1)
+        head = self._get(name, 0, 1, b"".join)
         return None if head is None else head.size
 
     def list(self, folder: str = "") -> list[str]:
@@ -120,7 +151,7 @@ class S3Store(RemoteStore):
         return self._request(action, name, attempt, is_cleanup=action == "abort the upload of")
 
     def _put(self, name: str, buffers: Sequence[Bytes], **condition: str) -> bool:
-        expected = ("PreconditionFailed", "NoSuchKey", "NotImplemented") if condition else ()
+        expected = _CONDITION_REFUSALS if condition else ()
         fields = {"Key": self._key(name), "Body": buffers, **condition}
         refusal = self._call("write", name, "put_object", expected, **fields).get("Refused")
         return self._put(name, buffers) if refusal == "NotImplemented" else not refusal
@@ -189,6 +220,12 @@ class S3Store(RemoteStore):
         self._call("abort the upload of", name, method, gone, Key=key, UploadId=upload_id)
 
 
+def _condition(if_version: str | None) -> dict[str, str]:
+    if if_version is None:
+        return {}
+    return {"IfMatch": if_version} if if_version else {"IfNoneMatch": "*"}
+
+
 class _Upload:
     """The requests of one multipart upload."""
 
@@ -215,14 +252,31 @@ class _Upload:
             raise self._store._failed("write", self._name, cause)
         self._etags[number] = self._call("upload_part", PartNumber=number, Body=buffers)["ETag"]
 
+    def copy(self, number: int, source: str, span: range, size: int) -> None:
+        """Make a part of a span of another file, which has `size` bytes."""
+        store = self._store
+        fields: Reply = {"CopySource": {"Bucket": store._bucket.name, "Key": store._key(source)}}
+        if len(span) < size:  # Amazon refuses a range of a small source.
+            fields["CopySourceRange"] = f"bytes={span.start}-{span.stop - 1}"
+        expected = {"NoSuchKey", "NotImplemented"}
+        reply = self._call("upload_part_copy", expected, PartNumber=number, **fields)
+        if "Refused" in reply:  # The read says so if the source is missing.
+            self.send(number, [store.read_bytes(source, span.start, len(span))])
+        else:
+            self._etags[number] = reply["CopyPartResult"]["ETag"]
+
     def complete(self, size: int) -> None:
-        parts = [{"PartNumber": n, "ETag": etag} for n, etag in sorted(self._etags.items())]
-        method = "complete_multipart_upload"
-        reply = self._call(method, {"NoSuchUpload"}, MultipartUpload={"Parts": parts})
         # An attempt whose reply was lost may have completed it.
-        if "Refused" in reply and self._store.size(self._name) != size:
-            cause = "its upload was aborted; is another job saving there?"
-            raise self._store._failed("write", self._name, cause)
+        if self.try_to_complete() and self._store.size(self._name) != size:
+            raise self._store._failed("write", self._name, _ABORTED)
+
+    def try_to_complete(self, **condition: str) -> str | None:
+        """Returns the server's refusal, if any."""
+        parts = [{"PartNumber": n, "ETag": etag} for n, etag in sorted(self._etags.items())]
+        expected = ("NoSuchUpload", *(_CONDITION_REFUSALS if condition else ()))
+        fields = {"MultipartUpload": {"Parts": parts}, **condition}
+        refusal = self._call("complete_multipart_upload", expected, **fields).get("Refused")
+        return self.try_to_complete() if refusal == "NotImplemented" else refusal
 
     def abort(self) -> None:
         try:

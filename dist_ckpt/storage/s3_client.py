@@ -88,7 +88,7 @@ class Bucket:
                 f"storage_options for S3 has no {', '.join(unknown)}; it takes "
                 f"{', '.join(sorted(_OPTIONS))}. The region goes in client_kwargs, as region_name"
             )
-        self._name, self._options = name, options
+        self.name, self._options = name, options
         self._client: Any = None
         self._process = 0
 
@@ -107,11 +107,15 @@ class Bucket:
         extra = dict(self._options.get("s3_additional_kwargs", {}))
         if self._options.get("requester_pays"):
             extra["RequestPayer"] = "requester"
+        # The source of a copy is encrypted with the same key of the customer's.
+        extra |= {
+            f"CopySource{n}": value for n, value in extra.items() if n.startswith("SSECustomer")
+        }
         model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
         extra = {name: value for name, value in extra.items() if name in model.input_shape.members}
         body = {"Body": Body(fields["Body"])} if "Body" in fields else {}
         try:
-            reply: Reply = getattr(client, method)(**(extra | fields | body), Bucket=self._name)
+            reply: Reply = getattr(client, method)(**(extra | fields | body), Bucket=self.name)
         except exceptions.ClientError as error:
             if _code(error) not in expected:
                 raise

@@ -109,6 +109,17 @@ class Store(ABC):
         """
         raise NotImplementedError
 
+    def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
+        """`put` with the content of another file, copied within the storage where that can."""
+        return self.put(name, self.read_bytes(source), if_version)
+
+    def link(self, source: str, name: str) -> bool:
+        """Durably give a file a second, new name. False if the storage has no such thing."""
+        return False
+
+    def abort_writes(self, name: str) -> None:  # noqa: B027
+        """Drop the unfinished writes of a file, where no listing shows them."""
+
     def head(self, name: str, length: int) -> Head | None:
         """Up to `length` bytes of a file, or None if there is no such file."""
         size = self.size(name)

@@ -138,6 +138,15 @@ class WatchedStore(Store):
     def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
         return self._use().put(self._name(name), data, if_version)
 
+    def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
+        return self._use().copy(self._name(source), self._name(name), if_version)
+
+    def link(self, source: str, name: str) -> bool:
+        return self._use().link(self._name(source), self._name(name))
+
+    def abort_writes(self, name: str) -> None:
+        self._use().abort_writes(self._name(name))
+
     def head(self, name: str, length: int) -> Head | None:
         return self._use().head(self._name(name), length)
 

@@ -27,6 +27,8 @@ def step_of(serial):
 
 def state_of(rank, size, serial, large=False):
     state = model_state(rank, size, serial) | {"large": large}
+    if serial % 3:  # A common state that is stored once.
+        state["plain"] = torch.arange(20_000, dtype=torch.int32).add_(serial)
     if large:
         ballast = torch.arange(2 * _BALLAST_ELEMENTS, dtype=torch.int32).add_(serial)
         start, stop = (len(ballast) * part // size for part in (rank, rank + 1))
