@@ -1,4 +1,4 @@
-"""Runs the benchmarks on two ranks. docs/performance.md has the method and the figures."""
+"""Runs the benchmarks. docs/performance.md has the method and the figures."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import asynchronous
+import plain_state
 import synchronous
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = 2
 STATES = {"large": large_shapes, "small": small_shapes}
-PARTS = ["sync", "async"]
+PARTS = ["sync", "async", "plain"]  # The last runs in one process, and the others on two ranks.
 
 
 def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) -> None:
@@ -33,6 +34,8 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
         title = f"{len(shapes)} tensors, {sum(a * b * 4 for a, b in shapes.values()) / 1e6:.0f} MB"
         rows = State(shapes, mesh, axis=0)
         for part in arguments.parts:
+            if part == "plain":
+                continue
             contenders = {name: CONTENDERS[name](arguments.device) for name in arguments.contenders}
             if part == "sync":
                 columns = State(shapes, mesh, axis=1)
@@ -64,6 +67,9 @@ def main() -> None:
         port = listener.getsockname()[1]
     with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
         torch.multiprocessing.spawn(run_rank, (port, Path(root), arguments), nprocs=RANKS)
+        if "plain" in arguments.parts and arguments.device == "cpu":
+            for size in arguments.states:
+                plain_state.compare(STATES[size](arguments.times), Path(root), arguments.rounds)
 
 
 if __name__ == "__main__":
