@@ -78,6 +78,14 @@ def test_tied_weights_are_stored_once(path, save):
     assert matches(dist_ckpt.load_common_state_dict(path), {"model": model.state_dict()})
 
 
+def test_what_torch_loads_takes_hooks(path):
+    dist_ckpt.save({"w": torch.nn.Parameter(torch.ones(1))}, path)
+    loaded = torch.load(path / "common.pt", weights_only=True)["w"]
+    loaded.register_hook(lambda gradient: gradient * 3)
+    loaded.sum().backward()
+    assert loaded.grad == 3
+
+
 def test_removing_keys_keeps_one_copy(path):
     state = {"plain": values("plain", (512, 512))}
     dist_ckpt.save(state | {"w": whole("w", torch.ones(1))}, path)
@@ -123,6 +131,9 @@ def test_sizes_and_offsets_beyond_32_bits(tmp_path):
         def __len__(self):
             return 4097 * len(zeros)
 
+        def memory(self):
+            return None
+
         def pieces(self):
             return [zeros] * 4097
 
@@ -148,6 +159,11 @@ def nested(value, depth):
     return nested([value], depth - 1) if depth else value
 
 
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def with_attribute(value):
     value.hook = os.system
     return value
@@ -162,8 +178,9 @@ def with_attribute(value):
         lambda: nested(torch.ones(1), 210),
         lambda: (((0,) * 300,) * 300,) * 300,
         lambda: torch.ones((1,) * 65),
+        lambda: freed(torch.ones(4)),
     ],
-    ids=["tensor's attribute", "dict's attribute", "key", "depth", "tuples", "axes"],
+    ids=["tensor's attribute", "dict's attribute", "key", "depth", "tuples", "axes", "freed"],
 )
 def test_what_would_not_load_is_found_among_tensors(path, make):
     with pytest.raises(dist_ckpt.CheckpointingException, match=r"state\['model'\]\['odd'\]"):

@@ -19,7 +19,7 @@ from ..memory import copy_values, is_raw
 from ..planning.layout import OBJECT, Layout
 from ..planning.plan import RankPlan
 from ..planning.writers import Assignment
-from ..serialization.encoding import MemberData, StagedTensor
+from ..serialization.encoding import MemberData, TensorBytes
 from ..storage.store import Bytes
 from .buffers import Buffer, pool
 from .shipment import Shipment, TensorRow
@@ -118,20 +118,21 @@ class Snapshot:
 
     def _copy_common(self, members: Mapping[str, MemberData]) -> dict[str, tuple[int, int]]:
         """Never overlapped with training, which may change a plain value at any time."""
-        memory, spans = self.buffer.memory, {}
-        copies = []
+        memory, base, end = self.buffer.memory, _address(self.buffer), self._end
+        use_threads = torch.get_num_threads() > 1
+        spans, copies = {}, []
         for name, data in members.items():
-            start = self._end + -self._end % _ALIGNMENT
-            end = self._end = start + len(data)
+            size = len(data)
+            start = end + -end % _ALIGNMENT
+            end = start + size
             spans[name] = start, end
-            if isinstance(data, StagedTensor):
-                copies.append((memory[start:end], data.tensor.detach()))
-            elif end - start < _LARGE_COPY_BYTES or isinstance(data, bytes):
+            if not isinstance(data, TensorBytes):
                 memory[start:end] = data
-            elif torch.get_num_threads() > 1:
-                copies.append((memory[start:end], torch.frombuffer(data, dtype=torch.uint8)))
-            else:
-                _copy_bytes(memory[start:end], data)
+            elif data.address and not (use_threads and size >= _LARGE_COPY_BYTES):
+                ctypes.memmove(base + start, data.address, size)
+            elif size:
+                copies.append((memory[start:end], data.tensor.detach()))
+        self._end = end
         self._copy_values(copies)
         self.wait()
         return spans
@@ -143,7 +144,7 @@ class Snapshot:
 
         Returns what is left.
         """
-        base = torch.frombuffer(self.buffer.memory, dtype=torch.uint8).data_ptr()
+        base = _address(self.buffer)
         rest = {}
         for (start, end), assignment in arrangement.spans.items():
             data = contents.whole_data(*assignment)
@@ -160,7 +161,10 @@ class Snapshot:
         for (_, shard, box), (start, end) in zip(parts, spans, strict=True):
             source = shard.memory(box)
             if source is not None and not (use_threads and end - start >= _LARGE_COPY_BYTES):
-                _copy_bytes(memory[start:end], source)
+                # Unlike an assignment between views, numpy lets go of the GIL.
+                np.copyto(
+                    np.frombuffer(memory[start:end], np.uint8), np.frombuffer(source, np.uint8)
+                )
             else:
                 copies.append((memory[start:end], shard.view(box)))
         self._copy_values(copies)
@@ -192,9 +196,8 @@ class Snapshot:
                 self._events.append(stream.record_event())
 
 
-def _copy_bytes(target: memoryview, source: memoryview) -> None:
-    # Unlike an assignment between views, numpy lets go of the GIL.
-    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+def _address(buffer: Buffer) -> int:
+    return torch.frombuffer(buffer.memory, dtype=torch.uint8).data_ptr()
 
 
 def _pin(buffer: Buffer) -> None:
@@ -202,7 +205,7 @@ def _pin(buffer: Buffer) -> None:
     if buffer.unpin is not None or not buffer.is_memory:
         return
     runtime: Any = torch.cuda.cudart()
-    address = torch.frombuffer(buffer.memory, dtype=torch.uint8).data_ptr()
+    address = _address(buffer)
     for_all_devices = 1  # cudaHostRegisterPortable
     if status := int(runtime.cudaHostRegister(address, buffer.capacity, for_all_devices)):
         raise CheckpointingException(

@@ -10,6 +10,7 @@ import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import torch
 
 from ..errors import CheckpointingException, abridge, describe
 from ..geometry import Box, Shape, row_major_strides
-from ..memory import PLAIN_TYPES, ShardMemory, raw_memory, tensor_bytes, why_not_dense
+from ..memory import PLAIN_TYPES, ShardMemory, is_raw, raw_memory, tensor_bytes, why_not_dense
 from ..storage.store import Bytes
 from .archive import PICKLE
 from .decoding import unpickle
@@ -28,37 +29,44 @@ from .placeholder import Placeholder, placeholder_class
 _STAGING_BYTES = 8 << 20
 _ATOMS = {type(None), bool, int, float, str}
 _PRUNED_DEPTH = 8
+_NO_HOOKS = None  # What a new tensor has. An empty OrderedDict is slow to pickle.
 
 
-class StagedTensor:
-    """A tensor on a device, or one that is not contiguous. It is copied only as it is written."""
+@dataclass(slots=True)
+class TensorBytes:
+    """A tensor's values as the member `data/<key>`. Any copy is made only as they are written."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    key: str
+    tensor: torch.Tensor
+    nbytes: int
+    address: int | None  # None if it is on a device, or is not contiguous.
 
     def __len__(self) -> int:
-        return self.tensor.nbytes
+        return self.nbytes
+
+    def memory(self) -> Bytes | None:
+        return raw_memory(self.tensor) if self.nbytes else b""
 
     def pieces(self) -> Iterator[memoryview]:
         box = Box((0,) * self.tensor.ndim, tuple(self.tensor.shape))
         return ShardMemory(self.tensor, box).staged(box, _STAGING_BYTES)
 
 
-MemberData = Bytes | StagedTensor
+MemberData = Bytes | TensorBytes
 
 
 class Encoded(NamedTuple):
     """A pickled value. `storages` refer to its tensors, and are no copies."""
 
     pickled: bytes
-    storages: list[memoryview | StagedTensor]
+    storages: list[TensorBytes]
 
     def staged_tensors(self) -> list[torch.Tensor]:
-        return [data.tensor for data in self.storages if isinstance(data, StagedTensor)]
+        return [data.tensor for data in self.storages if data.address is None]
 
     def members(self, extra_members: Mapping[str, bytes] | None = None) -> dict[str, MemberData]:
         """What its archive holds, in order. The extra ones lead, to be found in a file's head."""
-        data = {f"data/{key}": memory for key, memory in enumerate(self.storages)}
+        data = {f"data/{storage.key}": storage for storage in self.storages}
         return {**(extra_members or {}), PICKLE: self.pickled, **data}
 
     def archive(self, extra_members: Mapping[str, bytes] | None = None) -> list[Bytes]:
@@ -66,57 +74,56 @@ class Encoded(NamedTuple):
         return pack(self.members(extra_members))
 
 
-class _StorageKey(int):
-    """A position in `Encoded.storages`."""
-
-
 class _TensorRules:
-    storages: list[memoryview | StagedTensor]
-    keys: dict[object, _StorageKey]  # By the view of memory that they hold.
+    """A state may have thousands of small tensors, so each microsecond here adds to the stall."""
+
+    storages: dict[object, TensorBytes]  # By the view of memory that they hold.
 
     def persistent_id(self, obj: Any) -> Any:
-        if type(obj) is not _StorageKey:
+        if type(obj) is not TensorBytes:
             return None
-        return ("storage", torch.UntypedStorage, str(int(obj)), "cpu", len(self.storages[obj]))
+        return ("storage", torch.UntypedStorage, obj.key, "cpu", obj.nbytes)
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Placeholder):
-            raise TypeError(
-                f"it is a placeholder for {obj.type_name}; import or allow that class before "
-                "loading, or remove the value"
-            )
-        if not isinstance(obj, torch.Tensor):
-            return NotImplemented
+        kind = type(obj)
+        if kind is not torch.Tensor:
+            if isinstance(obj, Placeholder):
+                raise TypeError(
+                    f"it is a placeholder for {obj.type_name}; import or allow that class before "
+                    "loading, or remove the value"
+                )
+            if not isinstance(obj, torch.Tensor):
+                return NotImplemented
         if reason := why_not_dense(obj):
             raise TypeError(reason)
-        if type(obj) not in PLAIN_TYPES or obj.is_meta:
+        if kind not in PLAIN_TYPES or obj.is_meta:
             raise TypeError("only plain tensors and parameters with data can be stored")
-        if isinstance(obj, torch.nn.Parameter):
-            args: tuple[Any, ...] = (obj.detach(), obj.requires_grad, OrderedDict())
+        if kind is torch.nn.Parameter:
+            args: tuple[Any, ...] = (obj.detach(), obj.requires_grad, _NO_HOOKS)
             if vars(obj):
                 return torch._utils._rebuild_parameter_with_state, (*args, vars(obj))
             return torch._utils._rebuild_parameter, args
-        shape, strides = _dense_layout(obj.shape)
-        storage = (self._storage_key(obj, shape), 0, shape, strides)
+        (shape, strides), dtype = _dense_layout(obj.shape), obj.dtype
+        storage = self._storage(obj, shape, dtype)
         rebuild = torch._utils._rebuild_tensor_v3
-        args = (*storage, obj.requires_grad, OrderedDict(), obj.dtype)
+        args = (storage, 0, shape, strides, obj.requires_grad, _NO_HOOKS, dtype)
         if vars(obj):
             return torch._tensor._rebuild_from_type_v2, (rebuild, torch.Tensor, args, vars(obj))
         return rebuild, args
 
-    def _storage_key(self, tensor: torch.Tensor, shape: Shape) -> _StorageKey:
+    def _storage(self, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype) -> TensorBytes:
         """The same for tensors that are the same view of the same memory, as tied weights are."""
-        key = _StorageKey(len(self.storages))
-        if 0 in shape:
-            self.storages.append(memoryview(bytearray()))
-            return key
-        memory = raw_memory(tensor)
-        view: tuple[object, ...] = (tensor.data_ptr(), tensor.dtype, shape)
-        if memory is None:
+        start, in_place = tensor.data_ptr(), is_raw(tensor)
+        if in_place and not start and tensor.nbytes:
+            raise TypeError("its memory has been freed")
+        # Empty tensors, and others without memory of their own, all begin at 0.
+        view: tuple[object, ...] = (start or id(tensor), dtype, shape)
+        if not in_place:
             view += (tensor.device, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-        if self.keys.setdefault(view, key) is key:
-            self.storages.append(StagedTensor(tensor) if memory is None else memory)
-        return self.keys[view]
+        new = TensorBytes(
+            str(len(self.storages)), tensor, tensor.nbytes, start if in_place else None
+        )
+        return self.storages.setdefault(view, new)
 
 
 @lru_cache(maxsize=1024)
@@ -154,9 +161,9 @@ class _RestoringPickler(_TensorRules, pickle._Pickler):
 def _dump(pickler_class: Any, value: Any) -> Encoded:
     file = io.BytesIO()
     pickler = pickler_class(file, protocol=2)  # The only one that Megatron's loader takes.
-    pickler.storages, pickler.keys = [], {}
+    pickler.storages = {}
     pickler.dump(value)
-    return Encoded(file.getvalue(), pickler.storages)
+    return Encoded(file.getvalue(), list(pickler.storages.values()))
 
 
 def encode_as_loaded(value: Any) -> Encoded:
@@ -181,8 +188,7 @@ def _encode(value: Any) -> Encoded:
     trial = _dump(_Pickler, _doubtful_part(value, 0, {}))
 
     def storage_bytes(key: str) -> torch.Tensor:
-        data = trial.storages[int(key)]
-        memory = tensor_bytes(data.tensor) if isinstance(data, StagedTensor) else data
+        memory = tensor_bytes(trial.storages[int(key)].tensor)
         return torch.frombuffer(memory or bytearray(1), dtype=torch.uint8)
 
     _, unknown = unpickle(trial.pickled, storage_bytes)

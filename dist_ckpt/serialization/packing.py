@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from queue import SimpleQueue
 from typing import Protocol
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..storage.store import Bytes, Checksum, FileWriter
+from ..storage.watch import alongside
 
 FIXED_MEMBERS = {"byteorder": b"little", "version": b"3\n"}
 CRC_FOLLOWS_DATA = 0x08
@@ -24,23 +28,25 @@ _EPOCH = (0, 0x21)  # Midnight, 1 January 1980.
 # In a field of 32 or of 16 bits, these say that the number is in a zip64 record.
 _HUGE, _MANY = 0xFFFFFFFF, 0xFFFF
 _PADDINGS = [b"FB" + count.to_bytes(2, "little") + bytes(count) for count in range(ALIGNMENT)]
-# Written while the checksum's pass has it in the CPU's cache.
 _BATCH_BYTES = 1 << 20
 # Copying a staged piece this small is cheaper than a system call of its own.
 _SMALL_PIECE_BYTES = 64 << 10
 _ROUGH_FRAME_BYTES = 256
 
 
-class Staged(Protocol):
-    """Bytes that do not lie in one piece in this process's memory."""
+class Source(Protocol):
+    """Bytes that may not lie in one piece in this process's memory."""
 
     def __len__(self) -> int: ...
 
+    def memory(self) -> Bytes | None:
+        """The bytes in place, if they do."""
+
     def pieces(self) -> Iterable[Bytes]:
-        """Each is valid only until the next one is taken."""
+        """Otherwise copies, each of which is valid only until the next one is taken."""
 
 
-Members = Mapping[str, Bytes | Staged]
+Members = Mapping[str, Bytes | Source]
 
 
 def whole_member(name: bytes, data: bytes) -> bytes:
@@ -93,21 +99,57 @@ def rough_size(members: Members) -> int:
 def write_archive(file: FileWriter, members: Members) -> Checksum:
     """Returns the checksum of the whole archive."""
     stream, directory, trailer = _Stream(file), bytearray(), b""
-    everything = {**members, **FIXED_MEMBERS}
-    for member, data in everything.items():
-        name, size, offset = f"archive/{member}".encode(), len(data), stream.size + len(trailer)
-        stream.add_records(trailer + aligned_header(name, size, offset))
-        crc = stream.add_data(data)
-        trailer = descriptor(crc, size)
-        directory += directory_entry(name, CRC_FOLLOWS_DATA, crc, size, offset)
+    everything = {name: _in_place(data) for name, data in {**members, **FIXED_MEMBERS}.items()}
+    long = [
+        data for data in everything.values() if isinstance(data, Bytes) and len(data) > _BATCH_BYTES
+    ]
+    with _crcs_of(long) as next_crc:
+        for member, data in everything.items():
+            name, size, offset = f"archive/{member}".encode(), len(data), stream.size + len(trailer)
+            stream.add_records(trailer + aligned_header(name, size, offset))
+            if not isinstance(data, Bytes):
+                crc = stream.add_staged(data.pieces())
+            else:
+                stream.add(data)
+                crc = next_crc() if size > _BATCH_BYTES else crc32(data)
+            stream.crc = crc32_combine(stream.crc, crc, size)
+            trailer = descriptor(crc, size)
+            directory += directory_entry(name, CRC_FOLLOWS_DATA, crc, size, offset)
     end = end_records(len(everything), len(directory), stream.size + len(trailer))
     stream.add_records(trailer + directory + end)
     stream.flush()
     return Checksum(stream.size, stream.crc)
 
 
+def _in_place(data: Bytes | Source) -> Bytes | Source:
+    memory = data if isinstance(data, Bytes) else data.memory()
+    return data if memory is None else memory
+
+
+@contextmanager
+def _crcs_of(buffers: Sequence[Bytes]) -> Iterator[Callable[[], int]]:
+    """Gives their CRCs in order, from a second thread: a file takes only one writer at a time."""
+    results: SimpleQueue[int] = SimpleQueue()
+    is_over = threading.Event()
+
+    def compute() -> None:
+        try:
+            for buffer in buffers:
+                if not is_over.is_set():
+                    results.put(crc32(buffer))
+        finally:  # After a failure, which leaving the block raises, nobody must wait.
+            for _ in buffers:
+                results.put(0)
+
+    with alongside(compute) if buffers else nullcontext():
+        try:
+            yield results.get
+        finally:
+            is_over.set()
+
+
 class _Stream:
-    """Batches buffers for vectored writes, and keeps the checksum of them all."""
+    """Batches buffers for vectored writes. `crc` takes in only the records by itself."""
 
     def __init__(self, file: FileWriter) -> None:
         self.size = self.crc = self._flushed = 0
@@ -119,32 +161,28 @@ class _Stream:
         self.size += len(records)
         self.crc = crc32(records, self.crc)
 
-    def add_data(self, data: Bytes | Staged) -> int:
-        """Returns the CRC of `data` alone."""
+    def add(self, data: Bytes, *, stable: bool = True) -> None:
+        # In pieces, so that the disk can begin with the first while we hand over the next.
+        while len(data) > _BATCH_BYTES:
+            data = memoryview(data)
+            self.add(data[:_BATCH_BYTES], stable=stable)
+            data = data[_BATCH_BYTES:]
+        self._batch.append(data)
+        self.size += len(data)
+        if not stable or self.size - self._flushed >= _BATCH_BYTES:
+            self.flush(stable=stable)
+
+    def add_staged(self, pieces: Iterable[Bytes]) -> int:
+        """Returns their CRC."""
         crc = 0
-        if isinstance(data, bytes | memoryview):
-            crc = self._add(data, crc, stable=True)
-        else:
-            for piece in data.pieces():
-                is_small = len(piece) <= _SMALL_PIECE_BYTES
-                crc = self._add(bytes(piece) if is_small else piece, crc, stable=is_small)
-        self.crc = crc32_combine(self.crc, crc, len(data))
+        for piece in pieces:
+            crc, is_small = crc32(piece, crc), len(piece) <= _SMALL_PIECE_BYTES
+            self.add(bytes(piece) if is_small else piece, stable=is_small)
         return crc
 
     def flush(self, *, stable: bool = True) -> None:
         self._file.write(self._batch, stable=stable)
         self._batch, self._flushed = [], self.size
-
-    def _add(self, data: Bytes, crc: int, *, stable: bool) -> int:
-        for start in range(0, len(data), _BATCH_BYTES):
-            is_long = len(data) > _BATCH_BYTES
-            piece = memoryview(data)[start : start + _BATCH_BYTES] if is_long else data
-            crc = crc32(piece, crc)
-            self._batch.append(piece)
-            self.size += len(piece)
-            if not stable or self.size - self._flushed >= _BATCH_BYTES:
-                self.flush(stable=stable)
-        return crc
 
 
 class _Collector(list[Bytes]):
