@@ -13,8 +13,8 @@ import torch
 
 from .errors import CheckpointingException
 from .geometry import Box, Shape, flat_span, row_major_strides, split_by_volume
-
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+from .subclasses import PLAIN_TYPES as PLAIN_TYPES
+from .subclasses import dense_copy, plain_view
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -96,18 +96,21 @@ def wait_for_devices(tensors: Iterable[torch.Tensor]) -> None:
 
 
 class ShardMemory:
-    """A local tensor that holds one box of a global tensor."""
+    """A local tensor that holds one box of a global tensor. An opaque one can only be read."""
 
     __slots__ = ("_memory", "box", "tensor")
 
     def __init__(self, tensor: torch.Tensor, box: Box) -> None:
+        if type(tensor) not in PLAIN_TYPES and (view := plain_view(tensor)) is not None:
+            tensor = view
         self.tensor = tensor
         self.box = box
         self._memory = raw_memory(tensor)
 
     def view(self, region: Box) -> torch.Tensor:
         """The region, with all axes of the global tensor."""
-        whole = self.tensor.detach()
+        is_plain = type(self.tensor) in PLAIN_TYPES
+        whole = self.tensor.detach() if is_plain else dense_copy(self.tensor)
         if whole.shape != self.box.sizes:
             whole = whole.view(self.box.sizes)
         return whole if region == self.box else whole[region.slices_in(self.box)]
@@ -138,10 +141,12 @@ class ShardMemory:
     def staged(self, region: Box, max_bytes: int) -> Iterator[memoryview]:
         """The region's bytes, copied piece by piece through one buffer."""
 
-        def fill(part: Box, target: torch.Tensor) -> None:
-            copy_values(target, self.view(part))
+        values = self.view(region)
 
-        return stage(fill, self.tensor.dtype, region, max_bytes, pinned=self.tensor.is_cuda)
+        def fill(part: Box, target: torch.Tensor) -> None:
+            copy_values(target, values[part.slices_in(region)])
+
+        yield from stage(fill, values.dtype, region, max_bytes, pinned=values.is_cuda)
 
     def zero(self) -> None:
         with torch.inference_mode():
@@ -186,6 +191,14 @@ def tensor_bytes(tensor: torch.Tensor) -> memoryview:
         if len(memory):
             copy_values(buffer.view(tensor.dtype).view(tensor.shape), tensor.detach())
     return memory
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return np.array_equal(
+        np.frombuffer(tensor_bytes(a), np.uint8), np.frombuffer(tensor_bytes(b), np.uint8)
+    )
 
 
 @cache

@@ -254,8 +254,7 @@ def pipeline_stage(rank, path, saving):
 
 
 def test_pipeline_stages_hold_different_keys(ranks, path):
-    [warning] = ranks(4).run(pipeline_stage, path, True)[0]
-    assert "['params']" in warning
+    assert ranks(4).run(pipeline_stage, path, True) == [[]] * 4
     assert ranks(4).run(pipeline_stage, path, False) == [(1, 0, 0.75)] * 2 + [(2, 1, 0.75)] * 2
 
 
@@ -350,9 +349,12 @@ def test_what_the_checkpoint_lacks_is_never_skipped_silently(path):
 def test_state_under_other_names_is_not_taken_for_a_fresh_optimizer(path):
     state = build("plain", 1)
     train(state)
-    dist_ckpt.save(state | {"optimizer": state["optimizer"].state_dict()}, path)
+    dist_ckpt.save(state, path)
+    other = build("plain", 2)
+    renamed = {"model": nn.Sequential(other["model"]), "optimizer": other["optimizer"]}
     with pytest.raises(CheckpointLayoutError, match="names none of its parameters"):
-        dist_ckpt.load(build("plain", 2), path)
+        dist_ckpt.load(renamed, path)
+    assert same_tensors(gathered(dist_ckpt.load(other, path)), gathered(state))
 
 
 def test_groups_are_matched_by_name_and_not_by_order(path):

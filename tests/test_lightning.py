@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 import dist_ckpt
 from dist_ckpt import CheckpointingException
 from dist_ckpt.lightning import DistCheckpointIO, load_from_checkpoint
-from dist_ckpt.lightning.layout import memory_of
 from dist_ckpt.storage.local import LocalStore
+from dist_ckpt.subclasses import memory_of
 from tests.helpers import needs_full_fsdp2
 from tests.lightning_support import (
     Model,

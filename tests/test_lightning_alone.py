@@ -126,8 +126,10 @@ def test_compiled_parts_and_ties_may_change(path):
     tied = Model(seed=1)
     tied.up = torch.compile(tied.up, backend="eager")
     tied.test_step = lambda _: None
+    tied.strict_loading = False
 
-    trainer_for("single", 1).test(tied, ckpt_path=path, verbose=False)
+    with pytest.warns(dist_ckpt.CheckpointWarning, match="tied, but differ"):
+        trainer_for("single", 1).test(tied, ckpt_path=path, verbose=False)
 
     assert_same(tied.up.weight, expected["up.weight"])
     assert_same(tied.embedding.weight, expected["head.weight"])  # The last wins, as in torch.

@@ -28,7 +28,17 @@ FOLDERS = {
     "tools": "dist_ckpt/tools",
 }
 LAYERS = [
-    *("geometry", "errors", "memory", "planning", "ranks", "storage", "serialization", "state"),
+    *(
+        "geometry",
+        "errors",
+        "subclasses",
+        "memory",
+        "planning",
+        "ranks",
+        "storage",
+        "serialization",
+        "state",
+    ),
     *("plugins", "adapters", "engine", "asynchronous", "api", "training", "dist_checkpointing"),
     *("__init__", "testing", "lightning", "strategies", "tools"),
 ]

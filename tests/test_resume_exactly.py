@@ -97,13 +97,17 @@ class Average:
         self.tensors = state
 
 
-def resume_lazy_object(rank, path):
-    return resume(path, {"ema": Average(w=sharded("w"))}, {"ema": Average()})
+def resume_lazy_object(rank, path, is_made=False, **options):
+    average = Average(w=sharded("w", step=1)) if is_made else Average()
+    assert not resume(path, {"ema": Average(w=sharded("w"))}, {"ema": average}, **options)
+    return [same_bits(own.to_local(), sharded("w").to_local()) for own in average.tensors.values()]
 
 
 def test_dtensors_that_a_fresh_object_has_not_made_yet_are_named_on_all_ranks(ranks, path):
-    for [warning] in ranks(2).run(resume_lazy_object, path):
-        assert "tensors ema.w are not restored" in warning
+    message = ranks(2).fail(CheckpointLayoutError, resume_lazy_object, path)
+    assert "tensors ema.w cannot be restored" in message and "make them before" in message
+    assert ranks(2).run(resume_lazy_object, path, is_made=True) == [[True]] * 2
+    assert ranks(2).run(resume_lazy_object, path, strict="raise_unexpected") == [[]] * 2
 
 
 class Lookahead(torch.optim.SGD):

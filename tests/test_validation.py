@@ -153,10 +153,10 @@ def test_plain_values_that_differ_give_one_warning(ranks, path):
     assert others == [[], []]
     assert "state['lr'] (ranks 1, 2)" in message
     assert "state['args']['rank']" in message
-    assert "state['late'] (rank 2)" in message
-    assert "step" not in message and "tags" not in message
+    assert not any(key in message for key in ("step", "tags", "late"))
     assert ranks(3).run(save_plain, path, hook=True) == [[], [], []]
     stored = dist_ckpt.load_common_state_dict(path)
+    assert stored.pop("late").tolist() == [1, 1]
     assert stored == {"step": 5, "lr": [0, 1], "args": {"rank": 0, "tags": {"a", "b", "c"}}}
 
 

@@ -2,82 +2,249 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..errors import CheckpointLayoutError
 from ..planning.layout import Copies
-from ..state.tree import ABSENT, Expansion, Kind, Path, entries, is_dtensor, kind_of, kinds_in
-from .context import Stored, key_of, shards_of
+from ..state.tree import (
+    ABSENT,
+    LEAVES,
+    Deferred,
+    Expansion,
+    Kind,
+    Path,
+    entries,
+    follow,
+    is_keyed,
+    key_of,
+    kind_of,
+)
+from ..state.values import with_values
+from ..subclasses import PLAIN_TYPES, has_inner_tensors, plain_view
+from .destinations import request, with_foreign_tensors
+from .module_loading import exact_copies
 from .modules import ModuleAdapter
-from .nested_state import lift_dtensors
-from .optimizers import OptimizerAdapter, is_standard
+from .optimizer_loading import OptimizerLoad
+from .optimizer_saving import GROUPS, UNOWNED, optimizer_product
+from .parameters import (
+    is_zero_redundancy,
+    load_on_this_rank,
+    name_parameters,
+    stage_of,
+    state_on_this_rank,
+)
 from .per_rank import PerRank, expand_per_rank
+from .recording import Recording, Stage
+from .schedulers import fitted_state, is_scheduler
+from .stored import Need, Stored
+from .stored_optimizer import stage_values, stored_optimizer
+from .wrappers import Wrapped, fits, unwrap
 
 
-class Adapters:
-    """Serves one save, or with `stored` one load, of one state dict."""
+class _Adapters:
+    """Serves one save or one load of one state dict."""
+
+    def __init__(self, state: Mapping[Any, Any], stored: Stored | None) -> None:
+        self._state, self._stored = state, stored
+
+    @cached_property
+    def modules(self) -> dict[Path, ModuleAdapter]:
+        found = _find_modules(self._state, (), frozenset())
+        return {path: ModuleAdapter(module, path, self._stored) for path, module in found}
+
+    def module(self, module: nn.Module, path: Path) -> ModuleAdapter:
+        """Optimizers find names in it from now on, wherever it was."""
+        if path not in self.modules:
+            self.modules[path] = ModuleAdapter(module, path, self._stored)
+        return self.modules[path]
+
+    def parameters(self, optimizer: Any) -> list[Any]:
+        return name_parameters(optimizer, list(self.modules.values()))
+
+    def stage(self, optimizers: list[Any]) -> Stage:
+        return tuple(g for own in optimizers for g in stage_of(own, self.parameters(own)))
+
+    def unwrap(self, value: Any, path: Path) -> Wrapped:
+        if is_zero_redundancy(value):
+            return Wrapped(state_on_this_rank(value), {(): value}, {}, [value])
+        wrapped = unwrap(key_of(path), value)
+        if isinstance(value, torch.optim.Optimizer) and fits(value, wrapped.state):
+            return wrapped._replace(optimizers={(): value}, schedulers={})
+        if (
+            is_scheduler(value)
+            and wrapped.held
+            and not wrapped.optimizers
+            and value not in wrapped.held
+        ):
+            return wrapped._replace(schedulers={(): value})
+        return wrapped
+
+
+class SaveAdapters(_Adapters):
+    is_loading = False
 
     def __init__(
-        self, state: Mapping[Any, Any], rank: int, size: int, stored: Stored | None = None
+        self, state: Mapping[Any, Any], rank: int, size: int, recording: Recording
     ) -> None:
-        self.is_loading = stored is not None
-        self._state, self._rank, self._size, self._stored = state, rank, size, stored
-        # The dicts in what is being saved that have an entry for each layer or parameter.
-        self.tables: dict[Path, dict[str, Any]] = {}
+        super().__init__(state, None)
+        self._rank, self._size, self.recording = rank, size, recording
+
+    def expand(self, value: Any, path: Path) -> Expansion | None:
+        """None for a tensor that stays in the common state."""
+        key, recording = key_of(path), self.recording
+        if is_keyed(value):
+            if _has_own_attributes(value):
+                return None  # Which refuses it, by key.
+            return Expansion(recording.leaves(key, value, Copies.FIRST))
+        if isinstance(value, PerRank):
+            return expand_per_rank(value, key, self._rank, self._size, None)
+        if isinstance(value, nn.Module):
+            adapter = self.module(value, path)
+            return Expansion(adapter.for_saving(recording, adapter.state_dict()))
+        state, optimizers, schedulers, held = self.unwrap(value, path)
+        products = {
+            where: self.optimizer(
+                optimizer,
+                follow(state, where),
+                (*path, *where),
+                is_wrapped=bool(where) or not isinstance(value, torch.optim.Optimizer),
+            )
+            for where, optimizer in optimizers.items()
+        }
+        for where, scheduler in schedulers.items():
+            self.note_scheduler((*path, *where), _optimizers_of(scheduler, held))
+        return Expansion(with_values(state, products))
+
+    def optimizer(self, optimizer: Any, state: Any, path: Path, *, is_wrapped: bool = False) -> Any:
+        parameters = self.parameters(optimizer)
+        return optimizer_product(
+            self.recording, optimizer, state, path, parameters, is_wrapped=is_wrapped
+        )
+
+    def note_scheduler(self, path: Path, optimizers: list[Any]) -> None:
+        self.recording.stages[path] = self.stage(optimizers)
+
+
+class LoadAdapters(_Adapters):
+    is_loading = True
+
+    def __init__(self, state: Mapping[Any, Any], stored: Stored) -> None:
+        super().__init__(state, stored)
+        self.stored = stored
+        self._optimizers: dict[int, OptimizerLoad] = {}  # By id.
+        self._last_checks: list[Callable[[], object]] = []
 
     def expand(self, value: Any, path: Path) -> Expansion | None:
         """None for a plain tensor that the checkpoint does not hold under a key."""
-        key, stored = key_of(path), self._stored
-        if isinstance(value, torch.Tensor):
-            if not is_dtensor(value) and not (stored and key in stored.tensors):
+        key, stored = key_of(path), self.stored
+        if type(value) in PLAIN_TYPES:
+            has_key = key in stored.source.tensors or key in stored.source.unsupported
+            if not (has_key or key in stored.ties or stored.form(key)):
                 return None
-            return Expansion(shards_of(key, value, Copies.FIRST), lambda _: value)
+            return Expansion(request(stored, key, value, Copies.FIRST), lambda _: value)
+        if is_keyed(value):
+            key = stored.find(path, key) or key
+            return Expansion(request(stored, key, value, Copies.FIRST), lambda _: value)
         if isinstance(value, PerRank):
-            return expand_per_rank(value, key, self._rank, self._size, stored)
-        if stored:
-            stored.owners.add(key)
+            return expand_per_rank(value, key, stored.rank, stored.size, stored)
         if isinstance(value, nn.Module):
-            expansion = (self._modules.get(path) or ModuleAdapter(value, path, stored)).expand()
-            self.tables[path] = expansion.product
-            return expansion
-        state = value.state_dict()
-        if isinstance(value, torch.optim.Optimizer) and is_standard(state):
-            return self._expand_optimizer(value, state, path)
+            stored.objects[path] = Need.NONE
+            return self.module(value, path).for_loading(stored)
+        return self._expand_object(value, path)
+
+    def finish_planning(self) -> None:
+        for check in self._last_checks:
+            check()
+
+    def _expand_object(self, value: Any, path: Path) -> Expansion:
+        stored = self.stored
+        state, optimizers, schedulers, held = self.unwrap(value, path)
+        # DCP drops empty dicts.
+        is_empty = isinstance(state, dict) and not state
+        is_fresh = not schedulers and any(not getattr(own, "state", None) for own in held)
+        stored.objects[path] = Need.NONE if optimizers else Need.ALL if is_fresh else Need.SOME
+        if not is_empty and not stored.require(path, None if optimizers else state):
+            return Expansion(None, lambda _: value)
+        for key, reason in stored.source.unsupported.items():
+            if key.startswith(f"{key_of(path)}."):
+                raise CheckpointLayoutError(f"{key!r} is unsupported: {reason}")
+        loads: list[OptimizerLoad] = []
+        product = state if () in optimizers else with_foreign_tensors(stored, path, state)
+        parts: dict[Path, Any] = {
+            where: Deferred(partial(self._expand_optimizer, optimizer, follow(state, where), loads))
+            for where, optimizer in optimizers.items()
+        }
+        for where, scheduler in schedulers.items():
+            own = _optimizers_of(scheduler, held)
+            parts[where] = Deferred(partial(self._expand_scheduler, own, follow(product, where)))
 
         def restore(loaded: Any) -> Any:
             if loaded is not ABSENT:
-                value.load_state_dict(loaded)
-            elif stored and not (isinstance(state, dict) and not state):  # DCP drops empty dicts.
-                stored.note_absent(key)
+                with exact_copies(stored.has_subclasses):
+                    load_on_this_rank(value, loaded)
+            for load in loads:
+                load.finish()
             return value
 
-        return Expansion(state, restore)
+        return Expansion(with_values(product, parts), restore)
 
     def _expand_optimizer(
-        self, optimizer: torch.optim.Optimizer, state: dict[str, Any], path: Path
+        self, optimizer: Any, current: Any, loads: list[OptimizerLoad], _: Any, path: Path
     ) -> Expansion:
-        state = state | {"state": {n: lift_dtensors(own) for n, own in state["state"].items()}}
-        adapter = OptimizerAdapter(optimizer, state, path, list(self._modules.values()))
-        if self._stored is None:
-            expansion = adapter.for_saving()
-            self.tables[(*path, "state")] = expansion.product["state"]
-            return expansion
-        product, restore = adapter.for_loading(self._stored)
-        extras = {
-            name: value
-            for name, value in state.items()
-            if name not in ("state", "param_groups") and kinds_in(value) - {Kind.PLAIN, Kind.BARE}
-        }
-        return Expansion(product | extras, restore)
+        stored, parameters = self.stored, self.parameters(optimizer)
+        saved = stored_optimizer(stored, path, [n for entry in parameters for n in entry.names])
+        if not saved[GROUPS]:
+            stored.note_absent(key_of(path))
+            return Expansion(None, lambda _: current)
+        load = OptimizerLoad(stored, path, optimizer, current, parameters, saved)
+        loads.append(load)
+        self._optimizers[id(optimizer)] = load
+        for name in load.absent:
+            stored.note_absent(f"{key_of(path)}.state.{name}")
+        standard = ("state", GROUPS, UNOWNED)
+        product = {name: value for name, value in current.items() if name not in standard}
+        names = {*product, *(name for name in saved if name not in standard)}
+        for name in names:
+            product[name] = with_foreign_tensors(stored, (*path, name), current.get(name))
 
-    @cached_property
-    def _modules(self) -> dict[Path, ModuleAdapter]:
-        found = _find_modules(self._state, (), frozenset())
-        return {path: ModuleAdapter(module, path, self._stored) for path, module in found}
+        def restore(loaded: Any) -> Any:
+            extras = {name: loaded[name] for name in names if follow(loaded, (name,)) is not ABSENT}
+            return current | extras | load.state_dict()
+
+        return Expansion(product | {LEAVES: load.leaves}, restore)
+
+    def _expand_scheduler(
+        self, optimizers: list[Any], product: Any, _: Any, path: Path
+    ) -> Expansion:
+        fitted: list[Any] = []
+
+        def fit() -> None:  # Its optimizer may come after it in the state dict.
+            load = self._optimizers.get(id(optimizers[0])) if len(optimizers) == 1 else None
+            values = stage_values(self.stored, path)
+            fitted.append(
+                fitted_state(self.stored, path, values, product, self.stage(optimizers), load)
+            )
+
+        self._last_checks.append(fit)
+        return Expansion(product, lambda loaded: loaded if fitted[0] is None else fitted[0])
+
+
+def _optimizers_of(scheduler: Any, held: list[Any]) -> list[Any]:
+    own = getattr(scheduler, "optimizer", None)
+    return [own] if isinstance(own, torch.optim.Optimizer) else held
+
+
+def _has_own_attributes(tensor: Any) -> bool:
+    """Whether a subclass with ordinary storage has more to it than its values."""
+    is_ordinary = isinstance(tensor, torch.Tensor) and not has_inner_tensors(tensor)
+    return (
+        is_ordinary and bool(vars(tensor).keys() - {"_is_param"}) and plain_view(tensor) is not None
+    )
 
 
 def _find_modules(

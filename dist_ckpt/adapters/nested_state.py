@@ -1,35 +1,34 @@
-"""DTensors in lists and dicts within one parameter's optimizer state."""
+"""Sharded tensors and subclasses in lists and dicts within one parameter's optimizer state."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..state.tree import Kind, Path, is_dtensor, kind_of, mapped
-from .context import key_of
+from ..state.tree import Kind, Path, is_keyed, key_of, kind_of, mapped
 
 # {_PLACE: kind} stands where the tensor of that kind belongs. A fresh optimizer could not tell.
 _PLACE = "dist_ckpt.kind"
+_WHOLE = "dist_ckpt.value"  # The one kind of a state that is no dict.
 
 
-def lift_dtensors(own: Any) -> Any:
+def lift_tensors(own: Any) -> dict[Any, Any]:
     """Makes each of them a kind of state of its own."""
+    own = own if isinstance(own, dict) else {_WHOLE: own}
     if not _is_nested(own):
-        return own
+        return dict(own)
     lifted = {}
 
     def lift(value: Any, path: Path) -> Any:
-        if len(path) < 2 or not is_dtensor(value):
+        if not is_keyed(value) or (len(path) == 1 and isinstance(path[0], str)):
             return value
         lifted[key_of(path)] = value
         return {_PLACE: key_of(path)}
 
-    return mapped(own, lift) | lifted
+    return dict(mapped(own, lift)) | lifted
 
 
-def lower_dtensors(own: dict[Any, Any]) -> dict[Any, Any]:
-    """Undoes `lift_dtensors`."""
-    if not _is_nested(own):
-        return own
+def lower_tensors(own: dict[Any, Any]) -> Any:
+    """Undoes `lift_tensors`."""
     lowered = set()
 
     def lower(value: Any, _: Path) -> Any:
@@ -38,8 +37,10 @@ def lower_dtensors(own: dict[Any, Any]) -> dict[Any, Any]:
         lowered.add(value[_PLACE])
         return own[value[_PLACE]]
 
-    return {kind: value for kind, value in mapped(own, lower).items() if kind not in lowered}
+    if _is_nested(own):
+        own = {kind: value for kind, value in mapped(own, lower).items() if kind not in lowered}
+    return own.get(_WHOLE, own)
 
 
-def _is_nested(own: Any) -> bool:
-    return isinstance(own, dict) and Kind.CONTAINER in map(kind_of, own.values())
+def _is_nested(own: dict[Any, Any]) -> bool:
+    return any(type(k) is not str or kind_of(value) is Kind.CONTAINER for k, value in own.items())

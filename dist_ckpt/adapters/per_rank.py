@@ -13,7 +13,7 @@ from ..errors import CheckpointingException, CheckpointLayoutError
 from ..planning.layout import parse_object_name
 from ..state.leaves import ShardedObject
 from ..state.tree import ABSENT, Expansion
-from .context import Stored
+from .stored import Stored
 
 
 class PerRank:
@@ -86,7 +86,7 @@ def expand_per_rank(
 
     if stored is None:
         return Expansion(ShardedObject(key, wrapper.state_dict(), (size,), (rank,)), restore)
-    names = (name for name in stored.object_keys if name.startswith(f"{key}/shard_"))
+    names = (name for name in stored.source.object_keys if name.startswith(f"{key}/shard_"))
     shapes = (parsed[2] for name in names if (parsed := parse_object_name(name)))
     saved = next((shape[0] for shape in shapes if len(shape) == 1), size)
     if saved == size:

@@ -11,6 +11,7 @@ import torch
 from ..engine import opening
 from ..engine.filling import DEFAULT_MEMORY_BUDGET, Filling, placeholder_warnings
 from ..engine.reporting import issue_warnings
+from ..engine.source import CheckpointSource
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, find_cover_fault
 from ..memory import dtype_named
@@ -123,13 +124,14 @@ class OpenCheckpoint:
         """As `load`, for any selection of leaves and without the common state."""
         tree, decoder = StateTree(sharded_state_dict), Decoder(verify=self._verify)
 
-        def work() -> tuple[list[Any], list[str]]:
+        def work() -> tuple[list[Any], Filling]:
             shards = LocalShards(tree.leaves)
             filling = Filling(self._checkpoint, shards, StrictHandling.RAISE_UNEXPECTED)
-            return filling.fill(decoder, self._memory_budget), filling.warnings
+            return filling.fill(decoder, self._memory_budget), filling
 
-        values, warnings = self._watch.run(work)
-        issue_warnings(warnings + placeholder_warnings(decoder))
+        values, filling = self._watch.run(work)
+        filling.finish()
+        issue_warnings(filling.warnings + placeholder_warnings(decoder))
         return tree.assemble({}, values)
 
     def read_tensor(
@@ -159,6 +161,10 @@ class OpenCheckpoint:
         if record := self._checkpoint.located.record:
             self._watch.run(lambda: opening.audit_top_common(self.store, record))
         return self._watch.run(reader.audit) if isinstance(reader, ForeignReader) else []
+
+    def _source(self) -> CheckpointSource:
+        decoder = Decoder(verify=self._verify)
+        return CheckpointSource(self._watch, self._checkpoint, decoder, self._memory_budget)
 
     def _chunks(self, key: str) -> Sequence[Box]:
         return (self._checkpoint.extended if key in self.common_keys else self._reader).chunks(key)

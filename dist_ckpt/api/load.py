@@ -19,6 +19,7 @@ from ..planning.request import LOGGING, RETURNING, StrictHandling, parse_strict
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import StrategyName
 from ..ranks.operation import DEFAULT_TIMEOUT, Operation
+from ..state.restoring import LiveState
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import shown
 from .arguments import chosen_strategy, finalize_saves_to, paused_gc, positive_int
@@ -85,6 +86,7 @@ def load(
             if limited
             else ranks_at_once,
             share_reads=bool(share_reads),
+            keep_first=not isinstance(sharded_state_dict, LiveState),
         )
 
     finalize_saves_to(checkpoint_dir, storage_options, process_group)

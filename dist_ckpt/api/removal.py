@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from ..engine.contents import notes_member
 from ..engine.filling import DEFAULT_MEMORY_BUDGET
 from ..engine.opening import open_checkpoint
 from ..engine.pending import finalize_pending, pending_at
@@ -21,6 +22,7 @@ from ..plugins.registry import StrategyAction, get_default_strategy
 from ..plugins.writing import Chunk, TensorChunk
 from ..serialization.decoding import Decoder
 from ..serialization.encoding import encode_as_loaded
+from ..state.notes import without_keys
 from ..storage.location import Location, StorageOptions
 from ..storage.record import OWNER_MEMBER, new_folder_name
 from .local import watch_location
@@ -59,6 +61,8 @@ def remove_sharded_tensors(
         return
 
     common = encode_as_loaded(watch.run(partial(checkpoint.read_common, Decoder(verify=True))))
+    kept = without_keys(watch.run(lambda: checkpoint.notes), key_prefix)
+    notes = notes_member(kept, encode_as_loaded)
     watch.run(partial(reader.read, ReadJob([], objects, True, DEFAULT_MEMORY_BUDGET)))
     object_chunks = [Chunk(read.key, len(data := read.take()), [data]) for read in objects]
     tensor_chunks = []
@@ -75,7 +79,7 @@ def remove_sharded_tensors(
     publisher = Publisher(watch, strategy, folder, overwrite=True, metrics=metrics)
     try:
         publisher.begin()
-        members = common.members({OWNER_MEMBER: folder.encode()})
+        members = common.members({OWNER_MEMBER: folder.encode()} | notes)
         share = Share(strategy, folder, 0, tensor_chunks, object_chunks, members, note)
         publisher.commit(tensors, [share.write(watch)])
     finally:

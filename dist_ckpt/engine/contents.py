@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from ..adapters.dispatch import Adapters
+from ..adapters.dispatch import SaveAdapters
+from ..adapters.recording import Recording, Revisions
 from ..errors import CheckpointingException, CheckpointLayoutError
 from ..geometry import Box
 from ..memory import ShardMemory, stage
@@ -18,9 +20,11 @@ from ..plugins.writing import Chunk, TensorChunk
 from ..serialization.encoding import Encoded, MemberData, encode, encode_as_loaded
 from ..serialization.fingerprint import digest, fingerprint
 from ..state.leaves import StateDict, StreamedTensor
+from ..state.notes import NOTES, Notes
 from ..state.shards import LocalShards
-from ..state.tree import Path, StateTree, follow
+from ..state.tree import Path, StateTree
 from ..storage.record import OWNER_MEMBER
+from ..subclasses import PLAIN_TYPES, check_reachable, plain_view
 
 CONTENT_METADATA = "content_metadata"
 
@@ -50,57 +54,52 @@ class Contents:
         size: int,
         replicas_may_write: bool,
         keep_placeholders: bool = False,
+        revisions: Revisions | None = None,
     ) -> None:
-        adapters = Adapters(state, rank, size)
-        self._tree = tree = StateTree(state, adapters)
-        self._tables, self._content_metadata = adapters.tables, content_metadata
+        self.recording = Recording(revisions or Revisions())
+        self._tree = tree = StateTree(state, SaveAdapters(state, rank, size, self.recording))
+        self._keep_placeholders = keep_placeholders
         self._shards = LocalShards(tree.leaves)
         self.layout = self._shards.layout
         self.tensors: list[torch.Tensor] = []
         self.streamed: dict[int, StreamedTensor] = {}
         self._objects: dict[int, Encoded] = {}
 
-        def pickled(value: Any, what: str, *, listed: bool = False) -> Encoded:
-            if keep_placeholders:
-                return encode_as_loaded([value] if listed else value)
-            return encode(value, what, listed=listed)
-
+        reachable: set[type] = set(PLAIN_TYPES)
         for position, spec in enumerate(self.layout):
             leaf = self._shards.leaf(position)
             data = leaf.data
             if spec.dtype == OBJECT:
                 if spec.is_main or replicas_may_write:
-                    self._objects[position] = pickled(data, f"the object {spec.key!r}", listed=True)
+                    what = f"the object {spec.key!r}"
+                    self._objects[position] = self._encode(data, what, listed=True)
             elif isinstance(leaf, StreamedTensor):
                 self.streamed[position] = leaf
             elif spec.box is not None:
                 if data is None or data.is_meta:
                     raise CheckpointLayoutError(f"ShardedTensor {spec.key!r} has no data to save")
+                if type(data) not in reachable and plain_view(data) is None:
+                    check_reachable(spec.key, data)
+                    reachable.add(type(data))
                 self.tensors.append(data)
         self.common = _with_content_metadata(tree.common(), content_metadata)
-        self._encoded_common = pickled(self.common, "state") if rank == 0 else None
-        if self._encoded_common:
-            self.tensors += self._encoded_common.staged_tensors()
+        if NOTES in self.common:  # Those of the checkpoint that is being converted.
+            self.common = copy.copy(self.common)
+            self._add_notes(self.common.pop(NOTES))
+        self._encoded_common: Encoded | None = None
+        self._notes: dict[str, bytes] = {}
+        if rank == 0:
+            self.adopt(self.common, {})
 
-    def layer_values(self) -> dict[Path, Any]:
-        """The plain values that belong to one layer or parameter, such as an int for its step."""
-        tables = ((path, follow(self.common, path)) for path in self._tables)
-        return {
-            (*path, name): value
-            for path, table in tables
-            if isinstance(table, dict)
-            for name, value in table.items()
-        }
+    def containers(self) -> set[Path]:
+        return self._tree.containers()
 
-    def can_adopt(self, path: Path) -> bool:
-        return path[:-1] in self._tables and path[-1] not in self._tables[path[:-1]]
-
-    def adopt(self, layer_values: Mapping[Path, Any]) -> None:
-        """On the first rank: store these values of other ranks too."""
-        for path, value in layer_values.items():
-            self._tables[path[:-1]][path[-1]] = value
-        self.common = _with_content_metadata(self._tree.common(), self._content_metadata)
-        self._encoded_common = encode(self.common, "state")
+    def adopt(self, common: StateDict, notes: Notes) -> None:
+        """On the first rank: store this common state, and these notes too."""
+        self._add_notes(notes)
+        self._encoded_common = self._encode(common, "state")
+        self._notes = notes_member(self.recording.notes, partial(self._encode, what="the notes"))
+        self.tensors += self._encoded_common.staged_tensors()
 
     def tensor_parts(self, assignments: Sequence[Assignment]) -> Iterator[TensorPart]:
         for position, box in assignments:
@@ -132,7 +131,7 @@ class Contents:
     def common_members(self, folder: str) -> dict[str, MemberData]:
         """OWNER_MEMBER must stay the first: `common_name` looks for it in the file's head."""
         encoded = self._encoded_common
-        return encoded.members({OWNER_MEMBER: folder.encode()}) if encoded else {}
+        return encoded.members({OWNER_MEMBER: folder.encode()} | self._notes) if encoded else {}
 
     def digests(self, assignments: Sequence[Assignment]) -> list[tuple[str, Box, bytes]]:
         tensors = self.tensor_chunks(assignments)
@@ -141,6 +140,20 @@ class Contents:
             for position, box in assignments
             if self.layout[position].dtype == OBJECT
         ]
+
+    def _add_notes(self, notes: Notes) -> None:
+        for section, own in notes.items():
+            self.recording.notes[section].update(own)
+
+    def _encode(self, value: Any, what: str, *, listed: bool = False) -> Encoded:
+        if self._keep_placeholders:
+            return encode_as_loaded([value] if listed else value)
+        return encode(value, what, listed=listed)
+
+
+def notes_member(notes: Notes, encoder: Callable[[Notes], Encoded]) -> dict[str, bytes]:
+    notes = {section: own for section, own in notes.items() if own}
+    return {NOTES: b"".join(encoder(notes).archive())} if notes else {}
 
 
 def _with_content_metadata(common: StateDict, metadata: Mapping[Any, Any] | None) -> StateDict:

@@ -32,6 +32,7 @@ from ..state.leaves import data_shape
 from ..state.shards import LocalShards
 from ..state.tree import ABSENT
 from ..storage.store import Bytes
+from ..subclasses import PLAIN_TYPES, plain_view
 from .opening import Checkpoint
 
 
@@ -54,13 +55,14 @@ class Filling:
         self._sources, self.unexpected = matcher.match(shards.layout, strict)
         self.warnings: list[str] = []
         self.nbytes = 0
+        self._staged: dict[int, torch.Tensor] = {}  # The values for opaque tensors, by leaf.
         self.destinations: dict[int, ShardMemory] = {}  # By position in the layout.
         lossy: dict[str, None] = {}
         for position, spec in enumerate(shards.layout):
             if spec.dtype == OBJECT or self._sources[position] is None:
                 continue
             leaf, stored = shards.leaf(position), self._reader.tensors[spec.key].dtype
-            if leaf.data is not None and not leaf.data.is_contiguous():
+            if type(leaf.data) in PLAIN_TYPES and not leaf.data.is_contiguous():
                 _check_writable(spec.key, leaf.data)
             if stored != spec.dtype:
                 if not can_cast(dtype_named(stored), leaf.dtype):
@@ -88,7 +90,7 @@ class Filling:
     ) -> list[Any]:
         """The value of each leaf; ABSENT where the checkpoint lacks it.
 
-        Of the positions in `parts`, only those boxes are read.
+        Of the positions in `parts`, only those boxes are read. Call `finish` once all are whole.
         """
         shards = self._shards
         values: list[Any] = [ABSENT] * len(shards.leaves)
@@ -106,8 +108,10 @@ class Filling:
             if values[number] is ABSENT:
                 values[number] = _destination(shards.leaves[number])
                 tensors.append(values[number])
+                if type(data := values[number]) not in PLAIN_TYPES and plain_view(data) is None:
+                    self._staged[number] = torch.empty(data.shape, dtype=data.dtype, device="cpu")
             if spec.box is not None:
-                memory = shards.memory(position, values[number], spec.box)
+                memory = shards.memory(position, self._staged.get(number, values[number]), spec.box)
                 dtype = dtype_named(self._reader.tensors[spec.key].dtype)
                 chunks = self._reader.chunks(spec.key)
                 regions: Sequence[tuple[int, Box]] = sources.regions
@@ -134,10 +138,19 @@ class Filling:
         # Autograd cannot see writes to raw memory, and would use stale saved tensors unawares.
         torch.autograd.graph.increment_version(tensors)
         for number, read in objects.items():
-            data = read.take()
-            self.nbytes += len(data)
-            values[number] = _decode_object(read, data, decoder)
+            archive = read.take()
+            self.nbytes += len(archive)
+            values[number] = _decode_object(read, archive, decoder)
         return values
+
+    def finish(self) -> None:
+        """Give each opaque tensor its values in one `copy_`, since its scale may depend on all."""
+        while self._staged:
+            number, values = self._staged.popitem()
+            if values.numel():
+                with torch.no_grad():
+                    data = self._shards.leaves[number].data
+                    data.copy_(values.to(data.device))
 
 
 def _check_writable(key: str, data: torch.Tensor) -> None:

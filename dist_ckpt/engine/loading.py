@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from ..adapters.context import Stored, unrestored_tensors
-from ..adapters.dispatch import Adapters
-from ..errors import CheckpointingException, abridge
+from ..adapters.dispatch import LoadAdapters
+from ..adapters.stored import Need, Stored
+from ..errors import CheckpointingException
 from ..planning.layout import Layout
 from ..planning.request import MINDING_MISSING, RAISING, StrictHandling
 from ..planning.sharing import Transfers, assign_readers
@@ -21,14 +20,17 @@ from ..ranks.turns import Appetite, Turn, assign_turns, taking
 from ..serialization.decoding import Decoder
 from ..state.leaves import StateDict
 from ..state.shards import LocalShards
-from ..state.tree import StateTree
+from ..state.tree import Path, StateTree, key_of
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.record import COMMON
 from ..storage.watch import Watch
+from .conflicts import check_unrestored, separate_differing_ties
 from .filling import Filling, placeholder_warnings
 from .opening import Checkpoint, Located, locate
+from .own_values import entries_of_others, entries_of_some, read_own_values
 from .reporting import CheckpointStats, Stopwatch
 from .sharing import exchange_parts, own_parts
+from .source import CheckpointSource
 
 # A pickle is in memory as bytes, as text (protocol 2 stores arrays so) and as its value.
 _COMMON_STATE_COPIES = 3
@@ -45,13 +47,16 @@ class LoadOptions:
     memory_budget: int
     ranks_at_once: int | Literal["auto"] | None
     share_reads: bool
+    # Whether all ranks get the plain values that only the first rank had.
+    keep_first: bool = True
 
 
 class _Request(NamedTuple):
     layout: PackedLayout | Layout
     appetite: Appetite | None
-    owners: set[str]
-    aliases: set[str]
+    objects: dict[str, Need]
+    served: set[str]  # Keys that are asked for by another name, or were read while planning.
+    named: set[Path]  # Of the entries that only some ranks had, those that the request has.
 
 
 class _Orders(NamedTuple):
@@ -59,6 +64,7 @@ class _Orders(NamedTuple):
     turn: Turn | None
     transfers: Transfers
     warnings: list[str]
+    named: set[Path]  # By any rank, if the world size has changed.
 
 
 class Load:
@@ -77,11 +83,11 @@ class Load:
                 "preparing to load", lambda: self._prepare(options()), self._locate
             )
             operation.run("opening the checkpoint", lambda: self._open(located))
-            self.missing, turn, transfers, self._warnings = operation.scatter(
+            self.missing, turn, transfers, self._warnings, named = operation.scatter(
                 "checking the request", lambda: self._request(state), self._give_orders
             )
         with self._stopwatch.phase("reading"):
-            operation.run("reading", lambda: self._read(turn, transfers))
+            operation.run("reading", lambda: self._read(turn, transfers, named))
             if self.options.share_reads:
                 shards, budget = self._filling.destinations, self.options.memory_budget
                 operation.run(
@@ -134,29 +140,42 @@ class Load:
         strategy = self.options.strategy
         self._checkpoint = self._watch.run(lambda: Checkpoint(self._watch, located, strategy))
 
-    def _read_common(self) -> StateDict:
-        return self._watch.run(lambda: self._checkpoint.read_common(self._decoder))
-
     def _request(self, state: Mapping[Any, Any]) -> _Request:
-        options, reader, operation = self.options, self._checkpoint.reader, self._operation
-        common = cache(self._read_common)
-        self._stored = Stored(
-            reader.tensors,
-            reader.object_keys,
-            common,
-            is_foreign=self._checkpoint.located.record is None,
-            tolerates_absence=options.strict not in RAISING,
+        options, operation = self.options, self._operation
+        self._source = source = CheckpointSource(
+            self._watch, self._checkpoint, self._decoder, options.memory_budget
         )
-        self._tree = StateTree(state, Adapters(state, operation.rank, operation.size, self._stored))
-        common.cache_clear()
-        shards = LocalShards(self._tree.leaves)
-        self._filling = self._watch.run(lambda: Filling(self._checkpoint, shards, options.strict))
-        shown = options.validate or options.share_reads or options.strict in MINDING_MISSING
-        appetite = self._appetite() if options.ranks_at_once else None
+        self._stored = stored = Stored(
+            source, operation.rank, operation.size, options.strict not in RAISING
+        )
+        adapters = LoadAdapters(state, stored)
+        self._tree = tree = StateTree(state, adapters)
+        adapters.finish_planning()
+        shards = self._match()
+        if separate_differing_ties(stored, shards, tree.leaves):
+            shards = self._match()
+        self._named = set(filter(tree.has, entries_of_some(stored)))
+        appetite = None
+        if options.ranks_at_once:
+            appetite = self._appetite()
+            # The common state waits for this rank's turn, with the memory that it takes.
+            source.whole_values = None
+            vars(stored).pop("outline", None)
         is_default = options.strict is StrictHandling.ASSUME_OK_UNEXPECTED
-        owners = self._stored.owners if shown and is_default else set()
+        objects = {key_of(path): need for path, need in stored.objects.items() if is_default}
+        shown = options.validate or options.share_reads or options.strict in MINDING_MISSING
         layout = pack_layout(shards.layout, operation.rank) if shown else ()
-        return _Request(layout, appetite, owners, self._stored.aliases)
+        served = set(stored.spoken_for)
+        if stored.ties or (objects and not shown):
+            keys = {spec.key for spec in shards.layout}
+            served |= {stored.ties[key] for key in keys & stored.ties.keys()}
+            served |= set() if shown else keys
+        return _Request(layout, appetite, objects, served, self._named)
+
+    def _match(self) -> LocalShards:
+        shards, strict = LocalShards(self._tree.leaves), self.options.strict
+        self._filling = self._watch.run(lambda: Filling(self._checkpoint, shards, strict))
+        return shards
 
     def _appetite(self) -> Appetite:
         common = self._watch.run(lambda: self._checkpoint.store.size(COMMON)) or 0
@@ -171,7 +190,8 @@ class Load:
             except CheckpointingException as error:
                 way_out = "To load any other selection, pass validate_access_integrity=False."
                 raise type(error)(f"{error}\n{way_out}") from None
-        missing = self._checkpoint.matcher.missing_keys(layouts, options.strict)
+        served = {key for request in requests for key in request.served}
+        missing = self._checkpoint.matcher.missing_keys(layouts, options.strict, served)
         turns = assign_turns(
             [request.appetite for request in requests if request.appetite],
             None if options.ranks_at_once == "auto" else options.ranks_at_once,
@@ -179,34 +199,31 @@ class Load:
         transfers: list[Transfers] = [{} for _ in requests]
         if options.share_reads:
             # Another library's item has one checksum, so a part of it costs as much as all.
-            may_cut = not self._stored.is_foreign
-            transfers = assign_readers(layouts, self._stored.tensors, may_cut=may_cut)
-        warnings = self._warn_of_unrestored(requests, layouts)
+            may_cut = not self._source.is_foreign
+            transfers = assign_readers(layouts, self._source.tensors, may_cut=may_cut)
+        warnings = []
+        if objects := {key: need for request in requests for key, need in request.objects.items()}:
+            requested = {spec.key for layout in layouts for spec in layout} | served
+            warnings = check_unrestored(self._source.tensors, objects, requested)
+        named: set[Path] = set()
+        if self._stored.saved_size != len(requests):
+            named = named.union(*(request.named for request in requests))
         return [
-            _Orders(missing, turns[rank] if turns else None, own, warnings)
+            _Orders(missing, turns[rank] if turns else None, own, warnings, named)
             for rank, own in enumerate(transfers)
         ]
 
-    def _warn_of_unrestored(self, requests: list[_Request], layouts: list[Layout]) -> list[str]:
-        owners = {owner for request in requests for owner in request.owners}
-        if not owners:
-            return []
-        requested = {spec.key for layout in layouts for spec in layout}
-        requested.update(*(request.aliases for request in requests))
-        keys = unrestored_tensors(self._stored.tensors, owners, requested)
-        message = (
-            f"The stored tensors {abridge(keys)} are not restored, since their object "
-            "has no place for them. Let it make them before loading, and pass an optimizer "
-            'itself, not a wrapper. strict="raise_unexpected" allows this silently'
-        )
-        return [message] if keys else []
-
-    def _read(self, turn: Turn | None, transfers: Transfers) -> None:
-        budget, parts = self.options.memory_budget, own_parts(transfers, self._operation.rank)
+    def _read(self, turn: Turn | None, transfers: Transfers, named: set[Path]) -> None:
+        options, stored = self.options, self._stored
+        budget, parts = options.memory_budget, own_parts(transfers, self._operation.rank)
+        others = entries_of_others(stored, self._named, named, keep_first=options.keep_first)
         with taking(turn, self._operation):
-            self._common = self._read_common()
+            self._common = read_own_values(self._source, stored, self._tree, others)
             self._tree.absorb(self._common)
             self._values = self._watch.run(lambda: self._filling.fill(self._decoder, budget, parts))
 
     def _assemble(self) -> None:
+        self._filling.finish()
+        for step in self._stored.before_restoring:
+            step()
         self._result = self._tree.assemble(self._common, self._values)

@@ -28,7 +28,7 @@ from ..serialization.decoding import Decoder
 from ..serialization.limits import MAX_PICKLE_BYTES, limited_size
 from ..state.leaves import StateDict
 from ..state.notes import Notes
-from ..storage.peek import peek
+from ..storage.peek import SaveFiles, peek
 from ..storage.record import (
     COMMON,
     DRAFT,
@@ -230,7 +230,7 @@ class Checkpoint:
             return
         record, folder = located.record, self.store.within(located.record.folder)
         name = f"{record.folder}/{INDEX}"
-        files = peek(self.store, name, f"{record.folder}/{COMMON}")
+        files = SaveFiles(self.store, record, name) if self.store.is_remote else self.store
         is_whole = files.existing_size(name) == record.index.size
         index = files.read_bytes(name) if is_whole else b""
         if not is_whole or Checksum.of([index]) != record.index:

@@ -37,8 +37,9 @@ def compare_samples(operation: Operation, contents: Contents, samples: Samples) 
     if operation.exchange(_PHASE, weighted_sum, lambda sums: sum(sums)):
         advice = (
             "tensors of modules and optimizers that several ranks hold under one key count as "
-            "replicas. Use DTensors, ShardedTensors or distinct keys if they are not, or "
-            "validate_access_integrity=False to store any one of them"
+            "replicas. Use DTensors, ShardedTensors or distinct keys if they are not, "
+            "PerRank to store each rank's own, or validate_access_integrity=False to store any "
+            "one of them"
         )
         operation.exchange(_PHASE, lambda: digests, partial(_compare, advice))
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..adapters.recording import Revisions
 from ..errors import (
     CheckpointingException,
     CheckpointStorageError,
@@ -20,9 +20,7 @@ from ..planning.transport import pack_layout, unpack_layouts
 from ..plugins.writing import SaveShardedStrategy
 from ..ranks.operation import Operation
 from ..ranks.progress import Progress
-from ..serialization.fingerprint import fingerprint, fingerprints_by_key
 from ..state.leaves import StateDict
-from ..state.tree import Path
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.record import CLAIM, new_folder_name
 from ..storage.store import MissingFileError
@@ -30,10 +28,10 @@ from ..storage.watch import Cancelled, Watch, alongside
 from . import pending
 from .contents import Contents
 from .publishing import Publisher
+from .reconciling import Summary, reconcile, summarize
 from .replicas import compare_samples, compare_whole
 from .reporting import CheckpointStats, StatsCallback, Stopwatch, issue_warnings, report_stats
 from .share import Share, Written
-from .stages import collect_layer_values
 
 WRITING = "writing"
 
@@ -62,8 +60,7 @@ class SaveOptions:
 class _Report(NamedTuple):
     settings: dict[str, object]
     plan_ids: list[str]
-    common_digest: bytes
-    layers_digest: bytes
+    plain_digest: bytes
 
 
 class Save:
@@ -90,28 +87,32 @@ class Save:
         operation = self.operation
         contents: Contents
         offers: dict[str, RankPlan] = {}
-        fingerprints: dict[str, bytes] = {}
+        summary: Summary
+        revisions: Revisions | None = None
 
         def describe() -> _Report:
-            nonlocal contents
-            contents = self._take(state, options())
-            if self.options.validate and operation.size > 1:
-                compared = (self.options.preprocess_common or dict)(contents.common)
-                fingerprints.update(fingerprints_by_key(compared))
+            nonlocal contents, summary
+            contents, digest = self._take(state, options(), revisions), b""
+            if operation.size > 1:
+                summary = summarize(contents, self.options.preprocess_common, self.options.validate)
+                digest = summary.digest()
             offers.update(_plans.offers(self._plan_context(), contents.layout))
-            digests = fingerprint(fingerprints), fingerprint(set(contents.layer_values()))
-            return _Report(self._settings(), list(offers), *digests)
+            return _Report(self._settings(), list(offers), digest)
 
         with self.stopwatch.phase("planning"):
-            plan_id, common_differs, layers_differ, self.folder = operation.exchange(
-                "preparing to save", describe, _compare
-            )
+            while True:
+                offers.clear()
+                plan_id, differs, self.folder = operation.exchange(
+                    "preparing to save", describe, _compare
+                )
+                warn = self._warn if self.options.validate else None
+                if not differs:
+                    break
+                revisions = reconcile(operation, contents, summary, warn, may_revise=not revisions)
+                if revisions is None:
+                    break
             self._plan_reused = plan_id is not None
             self.rank_plan = offers[plan_id] if plan_id else self._plan_anew(contents)
-            adopted = collect_layer_values(operation, contents) if layers_differ else []
-            if common_differs:
-                warn = partial(self._warn, adopted)
-                operation.exchange("comparing plain values", lambda: fingerprints, warn)
             if operation.channel and self.options.validate:
                 operation.channel.may_be_out_of_step = False
             if self.options.check_replicas:
@@ -211,7 +212,9 @@ class Save:
             committing_seconds=seconds["committing"],
         )
 
-    def _take(self, state: Mapping[Any, Any], options: SaveOptions) -> Contents:
+    def _take(
+        self, state: Mapping[Any, Any], options: SaveOptions, revisions: Revisions | None
+    ) -> Contents:
         self.options = options
         store = open_store(options.location, options.storage_options)
         self.watch = Watch(store, self.operation.timeout, patient=self.operation.size > 1)
@@ -222,6 +225,7 @@ class Save:
             size=self.operation.size,
             replicas_may_write=not options.validate,
             keep_placeholders=options.keep_placeholders,
+            revisions=revisions,
         )
         if options.asynchronous and contents.streamed:
             raise CheckpointingException("A StreamedTensor can only be saved synchronously")
@@ -258,14 +262,7 @@ class Save:
         _plans.remember(context, contents.layout, plan)
         return plan
 
-    def _warn(self, adopted: Sequence[Path], fingerprints: list[dict[str, bytes]]) -> None:
-        first = fingerprints[0]
-        stored = tuple("".join(f"[{step!r}]" for step in path) for path in adopted)
-        ranks_by_key = defaultdict(list)
-        for rank, own in enumerate(fingerprints):
-            for key in first | own:
-                if first.get(key) != own.get(key) and not key.startswith(stored):
-                    ranks_by_key[key].append(rank)
+    def _warn(self, ranks_by_key: Mapping[str, list[int]]) -> None:
         if not ranks_by_key:
             return
         keys = [f"state{key} ({name_ranks(ranks)})" for key, ranks in ranks_by_key.items()]
@@ -303,8 +300,8 @@ class Save:
             ) from None
 
 
-def _compare(reports: list[_Report]) -> tuple[str | None, bool, bool, str]:
-    """The plan that all ranks have cached, if any, whether each digest differs, and the folder."""
+def _compare(reports: list[_Report]) -> tuple[str | None, bool, str]:
+    """The plan that all ranks have cached, if any, whether plain state differs, and the folder."""
     first = reports[0]
     for rank, report in enumerate(reports):
         for name, value in report.settings.items():
@@ -315,7 +312,6 @@ def _compare(reports: list[_Report]) -> tuple[str | None, bool, bool, str]:
                 )
     return (
         agreed_plan([report.plan_ids for report in reports]),
-        any(report.common_digest != first.common_digest for report in reports),
-        any(report.layers_digest != first.layers_digest for report in reports),
+        any(report.plain_digest != first.plain_digest for report in reports),
         new_folder_name(),
     )

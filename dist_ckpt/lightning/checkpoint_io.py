@@ -25,10 +25,9 @@ from ..errors import CheckpointingException
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
 from ..ranks.operation import DEFAULT_TIMEOUT, Operation, parse_timeout
-from ..state.leaves import InferredShard
 from ..storage.location import Location, StorageOptions
 from . import files
-from .layout import LEAVES, with_leaves
+from .layout import sharded_state
 from .restoring import Restoration
 
 Result = TypeVar("Result")
@@ -92,8 +91,7 @@ class DistCheckpointIO(CheckpointIO):
             return TorchCheckpointIO().load_checkpoint(path, location, weights_only)  # type: ignore[arg-type]
         restoration = self._open(path, None, alone(), in_place=False)
         restoration.number_optimizers()
-        self._fill(path, alone(), restoration.leaves)
-        return restoration.checkpoint
+        return restoration.fill(partial(self._load, path, alone()))
 
     def remove_checkpoint(self, path: Location) -> None:
         """Delete a checkpoint, but not before the save that displaces it is committed."""
@@ -123,12 +121,13 @@ class DistCheckpointIO(CheckpointIO):
         group: dist.ProcessGroup | None,
         *,
         in_background: bool,
+        schedulers: Sequence[Any] = (),
     ) -> None:
         options = self._storage_options if storage_options is None else storage_options
         state: dict[str, Any] = {}
 
         def prepare() -> str:
-            state.update(with_leaves(checkpoint, module, optimizers))
+            state.update(sharded_state(checkpoint, module, optimizers, schedulers, operation.rank))
             return os.fspath(path)
 
         # A name may hold a metric that differs between ranks. The first rank's counts.
@@ -201,17 +200,15 @@ class DistCheckpointIO(CheckpointIO):
             opened = open_checkpoint(
                 path, timeout=self._timeout, storage_options=self._storage_options
             )
-            made.append(Restoration(opened, module, in_place=in_place))
+            made.append(Restoration(opened, module, operation.rank, operation.size, in_place))
 
         with self._begin(group) as operation:
             operation.run("opening the checkpoint", work)
         return made[0]
 
-    def _fill(
-        self, path: str, group: dist.ProcessGroup | None, leaves: list[InferredShard]
-    ) -> None:
+    def _load(self, path: str, group: dist.ProcessGroup | None, request: dict[str, Any]) -> None:
         load(
-            {LEAVES: leaves},
+            request,
             path,
             process_group=group,
             timeout=self._timeout,

@@ -3,65 +3,89 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..adapters.context import key_of, shards_of
-from ..adapters.modules import ModuleAdapter, is_plain, without_wrapper_attributes
-from ..adapters.optimizers import OptimizerAdapter, is_standard
+from ..adapters.dispatch import SaveAdapters
+from ..adapters.modules import is_plain, without_wrapper_attributes
+from ..adapters.parameters import is_zero_redundancy
+from ..adapters.stored import REFERENCE
+from ..adapters.wrappers import fits
 from ..errors import CheckpointingException
 from ..planning.layout import Copies
 from ..serialization.encoding import encode
-from ..state.leaves import InferredShard
-from ..state.tree import Kind, Path, is_dtensor, kind_of, mapped
+from ..state.notes import VERSIONS
+from ..state.tree import LEAVES, Deferred, Expansion, Kind, Path, is_keyed, key_of, kind_of, mapped
 
 WEIGHTS = "state_dict"
 OPTIMIZERS = "optimizer_states"
-LEAVES = "dist_ckpt.leaves"
-# {REFERENCE: key} stands for a tensor whose key does not say where it belongs.
-REFERENCE = "dist_ckpt.key"
+SCHEDULERS = "lr_schedulers"
 
 
-def with_leaves(
+def sharded_state(
     checkpoint: Mapping[str, Any],
     module: nn.Module | None,
     optimizers: Sequence[torch.optim.Optimizer],
+    schedulers: Sequence[Any],
+    rank: int,
 ) -> dict[str, Any]:
     """The state to save. It shares the checkpoint's tensors, and leaves it unchanged."""
     state = dict(checkpoint)
-    leaves: list[InferredShard] = []
-    parameters = {
-        without_wrapper_attributes(name): parameter
-        for name, parameter in (module.named_parameters(remove_duplicate=False) if module else ())
-    }
-    if isinstance(state.get(WEIGHTS), Mapping):
-        state[WEIGHTS] = _take_weights(state[WEIGHTS], parameters, leaves)
-    if module is not None and len(state.get(OPTIMIZERS) or ()) == len(optimizers) > 0:
-        names = [ModuleAdapter(module, (WEIGHTS,), None)]
-        state[OPTIMIZERS] = [
-            OptimizerAdapter(optimizer, own, (OPTIMIZERS, position), names).for_saving().product
-            # Lightning gathers the state of a ZeRO optimizer on the first rank.
-            if is_standard(own) and not hasattr(optimizer, "consolidate_state_dict")
-            else own
-            for position, (optimizer, own) in enumerate(
-                zip(optimizers, state[OPTIMIZERS], strict=True)
-            )
-        ]
+    referred: dict[str, Any] = {}
+    named = module.named_parameters(remove_duplicate=False) if module else ()
+    parameters = {without_wrapper_attributes(name) for name, _ in named}
+    owner = nn.Module() if module is None else module
 
     def refer(value: Any, path: Path) -> Any:
+        if rank and path[:1] == ("callbacks",) and path[-1] == "best_k_models":
+            return {}  # Its keys are file names, of which only the first rank's exist.
         # A callback's own copy of the weights, such as their average, is as large as they are.
         is_weight = isinstance(value, torch.Tensor) and path[-1] in parameters and len(path) > 1
-        if not (is_weight or is_dtensor(value)):
+        if not (is_weight or is_keyed(value)):
             return _checked(value, path)
         key = key_of(path)
         key = f"nested.{key}" if key.startswith((f"{WEIGHTS}.", f"{OPTIMIZERS}.")) else key
-        leaves.extend(shards_of(key, value, Copies.FIRST))
+        referred[key] = value
         return {REFERENCE: key}
 
+    def expand_weights(weights: dict[str, Any], adapters: SaveAdapters, path: Path) -> Expansion:
+        # Without the module there is nothing else to tell its layers which form their state has.
+        for name, version in (getattr(checkpoint[WEIGHTS], "_metadata", None) or {}).items():
+            adapters.recording.notes[VERSIONS][without_wrapper_attributes(name)] = version
+        adapter = adapters.module(owner, path)
+        return Expansion(adapter.for_saving(adapters.recording, weights, keep_replicators=True))
+
+    def expand_optimizer(optimizer: Any, own: Any, adapters: SaveAdapters, path: Path) -> Expansion:
+        adapters.module(owner, (WEIGHTS,))
+        for position, scheduler in enumerate(schedulers):
+            if getattr(scheduler, "optimizer", None) is optimizer:
+                adapters.note_scheduler((SCHEDULERS, position), [optimizer])
+        return Expansion(adapters.optimizer(optimizer, own, path))
+
+    def expand_referred(adapters: SaveAdapters, _: Path) -> Expansion:
+        leaves = partial(adapters.recording.leaves, copies=Copies.FIRST)
+        return Expansion([leaves(key, tensor) for key, tensor in referred.items()])
+
+    if isinstance(state.get(WEIGHTS), Mapping):
+        weights = {
+            name: mapped(value, refer, (WEIGHTS, name)) if is_plain(name, value) else value
+            for name, value in state[WEIGHTS].items()
+        }
+        state[WEIGHTS] = Deferred(partial(expand_weights, weights))
+    if module is not None and len(state.get(OPTIMIZERS) or ()) == len(optimizers) > 0:
+        state[OPTIMIZERS] = states = list(state[OPTIMIZERS])
+        for position, (optimizer, own) in enumerate(zip(optimizers, states, strict=True)):
+            # Lightning gathers the state of other libraries' sharded optimizers on the first rank.
+            is_gathered = hasattr(optimizer, "consolidate_state_dict")
+            if fits(optimizer, own) and (is_zero_redundancy(optimizer) or not is_gathered):
+                rest = mapped(own | {"state": {}}, refer, (OPTIMIZERS, position))
+                own = rest | {"state": own["state"]}
+                states[position] = Deferred(partial(expand_optimizer, optimizer, own))
     state = dict(mapped(state, refer))
-    return state | {LEAVES: leaves} if leaves else state
+    return state | {LEAVES: Deferred(expand_referred)} if referred else state
 
 
 def check_storable(values: dict[str, Any]) -> None:
@@ -69,39 +93,9 @@ def check_storable(values: dict[str, Any]) -> None:
     encode(mapped(values, _checked), "checkpoint")
 
 
-def memory_of(tensor: Any) -> tuple[object, ...]:
-    """Equal for two views of the same elements."""
-    local = tensor.to_local() if is_dtensor(tensor) else tensor
-    return local.data_ptr(), local.shape, local.stride(), local.dtype
-
-
-def _take_weights(
-    weights: Mapping[str, Any], parameters: Mapping[str, nn.Parameter], leaves: list[InferredShard]
-) -> dict[str, Any]:
-    """Adds the tensors to `leaves`, and returns the rest."""
-    rest: dict[str, Any] = {}
-    keys: dict[object, str] = {}
-    for original, value in weights.items():
-        name = without_wrapper_attributes(original)
-        key = f"{WEIGHTS}.{name}"
-        if is_plain(name, value):
-            rest[name] = value
-        elif name not in parameters:
-            leaves += shards_of(key, value, Copies.FIRST)
-        elif (first := keys.setdefault((id(parameters[name]), memory_of(value)), key)) == key:
-            leaves += shards_of(key, value)
-        else:
-            rest[name] = {REFERENCE: first}
-    return rest
-
-
 def _checked(value: Any, path: Path) -> Any:
     """`save` would take these apart, and Lightning has nothing to load them into."""
-    if isinstance(value, InferredShard) or kind_of(value) in (
-        Kind.CONTAINER,
-        Kind.PLAIN,
-        Kind.BARE,
-    ):
+    if type(value) is Deferred or kind_of(value) in (Kind.CONTAINER, Kind.PLAIN, Kind.BARE):
         return value
     way_out = (
         f"leave it out with save_hyperparameters(ignore=[{path[1]!r}])"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from functools import partial
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
@@ -29,13 +30,13 @@ def load_from_checkpoint(
             module = from_file(path, **kwargs)
         return module
     restoration = io._open(path, None, alone(), in_place=False)
-    io._fill(path, alone(), restoration.leaves)
-    restoration.checkpoint.pop(OPTIMIZERS, None)
+    checkpoint = restoration.fill(partial(io._load, path, alone()))
+    checkpoint.pop(OPTIMIZERS, None)
     # A file is the only public way to Lightning's rules for calling the constructor.
     with tempfile.TemporaryFile() as file, no_named_imports(path):
-        torch.save(restoration.checkpoint, file)
-        del restoration
+        torch.save(checkpoint, file)
+        del checkpoint
         file.seek(0)
         # All that is in it has passed our allow-list.
-        module = from_file(file, **kwargs | {"weights_only": False})
+        module = from_file(file, **{"map_location": "cpu"} | kwargs | {"weights_only": False})
     return module

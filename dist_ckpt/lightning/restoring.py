@@ -3,58 +3,75 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..adapters.context import Stored, shards_of
-from ..adapters.modules import ModuleAdapter, without_wrapper_attributes
-from ..adapters.optimizers import OptimizerAdapter, is_standard, split_key
+from ..adapters.destinations import allocate, request
+from ..adapters.dispatch import LoadAdapters
+from ..adapters.module_loading import exact_copies, load_module
+from ..adapters.modules import without_wrapper_attributes
+from ..adapters.nested_state import lower_tensors
+from ..adapters.optimizer_loading import OptimizerLoad
+from ..adapters.optimizer_saving import GROUPS, UNOWNED
+from ..adapters.parameters import is_standard, load_on_this_rank
+from ..adapters.placed import local_part, sharded_like
+from ..adapters.schedulers import fitted_state
+from ..adapters.stored import Stored, Unread, referred_key
+from ..adapters.stored_optimizer import StageValue, by_label, stage_values, stored_optimizer
 from ..api.browsing import OpenCheckpoint
+from ..engine.own_values import entries_of_others, without_entries
 from ..engine.reporting import issue_warnings
 from ..errors import CheckpointLayoutError, abridge
-from ..memory import dtype_named
-from ..planning.layout import Copies, TensorInfo
+from ..memory import dtype_name, same_bits
+from ..planning.layout import Copies
 from ..state.leaves import InferredShard
-from ..state.tree import Path, is_dtensor, mapped
-from .layout import OPTIMIZERS, REFERENCE, WEIGHTS, memory_of
+from ..state.notes import VERSIONS
+from ..state.tree import LEAVES, Deferred, Expansion, Path, follow, is_dtensor, mapped
+from ..state.values import with_values
+from ..subclasses import has_inner_tensors, memory_of, plain_view
+from .layout import OPTIMIZERS, SCHEDULERS, WEIGHTS
 
-Fill = Callable[[list[InferredShard]], object]
-
-
-@dataclass(frozen=True)
-class Unread:
-    """Stands for a tensor of an optimizer's state, until there is an optimizer to take it."""
-
-    key: str
-    info: TensorInfo
+Load = Callable[[dict[str, Any]], object]  # Loads a request from the checkpoint, on all ranks.
 
 
 class Restoration:
-    """`checkpoint` is whole once `leaves` are filled, except for the tensors that are `Unread`.
+    """`checkpoint` is whole once `fill` has run, except for the optimizers' `Unread` tensors.
 
     Weights are laid out as the module's are. With `in_place`, they are the module's own.
     """
 
-    def __init__(self, opened: OpenCheckpoint, module: nn.Module | None, *, in_place: bool) -> None:
-        self.leaves: list[InferredShard] = []
-        self._infos = opened.tensors
-        self._tensors: dict[str, torch.Tensor] = {}
-        live = module.state_dict() if module is not None else {}
+    def __init__(
+        self, opened: OpenCheckpoint, module: nn.Module | None, rank: int, size: int, in_place: bool
+    ) -> None:
+        self._stored = stored = Stored(opened._source(), rank, size, tolerates_absence=True)
+        stored.outline = opened.read_common()  # Hooks get its plain tensors as they are.
+        self._adapters = LoadAdapters({}, stored)
+        self._module = self._adapters.module(nn.Module() if module is None else module, (WEIGHTS,))
+        self._module.check_unstored_buffers(stored)
+        self._leaves: list[InferredShard] = []
+        self._tensors: dict[object, torch.Tensor] = {}
+        live = self._module.state_dict()
         self._live = {without_wrapper_attributes(name): value for name, value in live.items()}
-        checkpoint = opened.read_common()
-        if isinstance(checkpoint.get(WEIGHTS), dict):
-            weights = self._weights(in_place) | checkpoint[WEIGHTS]
-            wrapped = dict(zip(self._live, live, strict=True))
-            checkpoint[WEIGHTS] = OrderedDict((wrapped.get(n, n), v) for n, v in weights.items())
-            checkpoint[WEIGHTS]._metadata = getattr(live, "_metadata", None)
-        for position, state in enumerate(checkpoint.get(OPTIMIZERS) or ()):
-            if is_by_name(state):
-                self._add_unread(state, f"{OPTIMIZERS}.{position}.state.")
-        self.checkpoint: dict[str, Any] = mapped(checkpoint, self._resolve)
+        others = entries_of_others(stored, (), (), keep_first=True)
+        checkpoint = dict(without_entries(stored.outline, others))
+        if isinstance(rest := checkpoint.get(WEIGHTS, {}), dict):
+            weights = self._weights(rest, in_place)
+            if weights or WEIGHTS in checkpoint:
+                wrapped = dict(zip(self._live, live, strict=True))
+                own: Any = OrderedDict((wrapped.get(n, n), v) for n, v in weights.items())
+                versions = getattr(live, "_metadata", None)
+                if module is None:
+                    versions = stored.notes.get(VERSIONS)
+                checkpoint[WEIGHTS], own._metadata = own, versions
+        states = {
+            (OPTIMIZERS, position): stored_optimizer(stored, (OPTIMIZERS, position))
+            for position, state in enumerate(checkpoint.get(OPTIMIZERS) or ())
+            if _is_by_name(state)
+        }
+        self.checkpoint: dict[str, Any] = mapped(with_values(checkpoint, states), self._resolve)
 
     def number_optimizers(self) -> None:
         """Read the optimizers' state too, and key it as `Optimizer.state_dict` does."""
@@ -62,67 +79,165 @@ class Restoration:
         def read(value: Any, _: Path) -> Any:
             return self._request(value.key, None) if isinstance(value, Unread) else value
 
-        for state in filter(is_by_name, self.checkpoint.get(OPTIMIZERS) or ()):
-            numbers = _numbers(state)
-            state["state"] = {numbers[n]: own for n, own in mapped(state["state"], read).items()}
-            for group in state["param_groups"]:
-                group["params"] = [numbers[name] for name in group["params"]]
+        for position, state in enumerate(states := self.checkpoint.get(OPTIMIZERS) or []):
+            state = states[position] = mapped(state, read)
+            if _is_by_name(state):
+                names = dict.fromkeys(name for group in state[GROUPS] for name in group["params"])
+                numbers = {name: number for number, name in enumerate(names)}
+                entries = {numbers[n]: lower_tensors(own) for n, own in state["state"].items()}
+                state["state"] = entries | state.pop(UNOWNED, {})
+                for group in state[GROUPS]:
+                    group["params"] = [numbers[name] for name in group["params"]]
 
-    def _weights(self, in_place: bool) -> dict[str, Any]:
-        prefix = f"{WEIGHTS}."
-        stored = [key.removeprefix(prefix) for key in self._infos if key.startswith(prefix)]
+    def fill(self, load: Load) -> dict[str, Any]:
+        """Read the tensors, and hand the checkpoint over."""
+        checkpoint, self.checkpoint = self.checkpoint, {}
+        load({LEAVES: self._leaves})
+        self._leaves, self._tensors, self._live = [], {}, {}
+        self._settle()
+        return checkpoint
+
+    def restore_optimizers(
+        self,
+        optimizers: Sequence[Any],
+        schedulers: Sequence[Any],
+        checkpoint: Mapping[str, Any],
+        load: Load,
+        *,
+        strict: bool,
+    ) -> None:
+        """Read what is still `Unread`, under whichever names a hook has left it."""
+        loads: dict[int, OptimizerLoad] = {}
+        states: list[Any] = []
+
+        def plan(*_: Any) -> Expansion:  # Within the load, so that all ranks hear of an error.
+            leaves: list[InferredShard] = []
+            for position, pair in enumerate(zip(optimizers, checkpoint[OPTIMIZERS], strict=False)):
+                states.append(self._plan_optimizer((OPTIMIZERS, position), *pair, loads, leaves))
+            if absent := sorted(name for own in loads.values() for name in own.unmatched):
+                problem = (
+                    f"The checkpoint's optimizer does not have the parameters {abridge(absent)}"
+                )
+                if strict:
+                    raise CheckpointLayoutError(
+                        f"{problem}; rename them in on_load_checkpoint, or set "
+                        "strict_loading = False"
+                    )
+                self._stored.warnings.append(f"{problem}, so their state starts afresh")
+            self._fit_schedulers(schedulers, checkpoint.get(SCHEDULERS) or [], loads)
+            return Expansion(leaves)
+
+        load({LEAVES: Deferred(plan)})
+        self._settle()
+        for optimizer, state in zip(optimizers, states, strict=False):
+            load_on_this_rank(optimizer, state)
+        for own in loads.values():
+            own.finish()
+
+    def _plan_optimizer(
+        self,
+        path: Path,
+        optimizer: Any,
+        saved: Any,
+        loads: dict[int, OptimizerLoad],
+        leaves: list[InferredShard],
+    ) -> Any:
+        """Returns the state dict that it is to load."""
+        stored, wrapped = self._stored, self._adapters.unwrap(optimizer, path)
+        for where, inner in wrapped.optimizers.items():
+            own, current = follow(saved, where), follow(wrapped.state, where)
+            if not (isinstance(own, dict) and GROUPS in own):
+                continue
+            own, parameters = by_label(own), self._adapters.parameters(inner)
+            load = OptimizerLoad(stored, (*path, *where), inner, current, parameters, own)
+            loads[id(inner)] = load
+            leaves += load.leaves
+            own.pop(UNOWNED, None)
+            saved = with_values(saved, {where: own | load.state_dict()})
+
+        def destination(value: Any, where: Path) -> Any:
+            if not isinstance(value, Unread):
+                return value
+            like = follow(wrapped.state, where)
+            fits = isinstance(like, torch.Tensor) and like.shape == value.info.shape
+            tensor = allocate(stored, value.key, like if fits else None)
+            leaves.extend(request(stored, value.key, tensor, Copies.FIRST))
+            return tensor
+
+        return mapped(saved, destination)
+
+    def _fit_schedulers(
+        self, schedulers: Sequence[Any], states: list[Any], loads: Mapping[int, OptimizerLoad]
+    ) -> None:
+        """Lightning loads them next, from this list."""
+        for position, scheduler in enumerate(schedulers[: len(states)]):
+            if load := loads.get(id(getattr(scheduler, "optimizer", None))):
+                path = (SCHEDULERS, position)
+                values = [own for own in stage_values(self._stored, path) if own.stage]
+                values = values or [StageValue(None, states[position])]
+                current = scheduler.state_dict()
+                fitted = fitted_state(self._stored, path, values, current, load.stage, load)
+                states[position] = states[position] if fitted is None else fitted
+
+    def _settle(self) -> None:
+        stored = self._stored
+        while stored.before_restoring:
+            stored.before_restoring.pop()()
+        warnings, stored.warnings = stored.warnings, []
+        issue_warnings(warnings)
+
+    def _weights(self, rest: dict[str, Any], in_place: bool) -> dict[str, Any]:
+        """`rest` is what the common state has of them: extra state, and ties as first released."""
+        stored, prefix = self._stored, f"{WEIGHTS}."
+        keys = {key[len(prefix) :]: key for key in stored.keys_below(prefix)}
+        bases = set(keys.values())
+        keys |= {a[len(prefix) :]: a for a, key in stored.ties.items() if key in bases}
+        keys |= {name: key for name, value in rest.items() if (key := referred_key(value))}
         weights = {}
-        taken = set()  # The module may tie what the checkpoint does not.
-        for name in dict.fromkeys([*self._live, *stored]):
-            if info := self._infos.get(prefix + name):
-                like = self._like(name, info)
-                is_free = like is not None and in_place and memory_of(like) not in taken
-                if like is not None and is_free:
-                    taken.add(memory_of(like))
-                weights[name] = self._request(prefix + name, like, reuse=is_free)
-        return weights
+        likes = {name: self._like(name, key) for name, key in keys.items()}
+        # The module may tie what the checkpoint does not, and `restore_weights` must compare them.
+        sources: dict[object, str] = {}
+        for name, like in likes.items():
+            source = stored.ties.get(keys[name], keys[name])
+            if like is not None and sources.setdefault(memory_of(like), source) != source:
+                in_place = False
+        for name in dict.fromkeys([*self._live, *keys]):
+            if name in keys:
+                weights[name] = self._request(keys[name], likes[name], in_place)
+        return weights | {name: value for name, value in rest.items() if name not in keys}
 
-    def _like(self, name: object, info: TensorInfo) -> torch.Tensor | None:
+    def _like(self, name: object, key: str) -> torch.Tensor | None:
         tensor = self._live.get(name) if isinstance(name, str) else None
         if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
             return None
-        return tensor if tensor.shape == info.shape else None
+        info = self._stored.unread(key).info
+        return tensor if tensor.shape == info.shape or not info.dtype else None
 
-    def _request(self, key: str, like: torch.Tensor | None, *, reuse: bool = False) -> torch.Tensor:
-        if key not in self._tensors:
-            name, shape = self._infos[key]
-            dtype = dtype_named(name)
-            if like is None:
-                tensor = torch.empty(shape, dtype=dtype, device="cpu")
-            else:
-                fits = reuse and like.dtype == dtype
-                tensor = like if fits else torch.empty_like(like, dtype=dtype)
-            self._tensors[key] = tensor
-            self.leaves += shards_of(key, tensor, Copies.FIRST)
-        return self._tensors[key]
+    def _request(self, key: str, like: torch.Tensor | None, reuse: bool = False) -> torch.Tensor:
+        stored = self._stored
+        source = (stored.ties.get(key, key), like is not None and memory_of(like))
+        if source not in self._tensors:
+            fits = reuse and like is not None and self._is_stored_kind(key, like)
+            tensor: Any = like if fits else allocate(stored, key, like)
+            self._leaves += request(stored, key, tensor, Copies.FIRST)
+            self._tensors[source] = tensor
+        return self._tensors[source]
+
+    def _is_stored_kind(self, key: str, tensor: torch.Tensor) -> bool:
+        """If not, converting it is left to `load_state_dict`."""
+        local, info = local_part(tensor), self._stored.unread(key).info
+        is_composite = has_inner_tensors(local) and plain_view(local) is None
+        is_stored_so = "inner" in (self._stored.form(key) or ())
+        return not info.dtype or (
+            info.dtype == dtype_name(tensor.dtype) and is_composite == is_stored_so
+        )
 
     def _resolve(self, value: Any, path: Path) -> Any:
-        if not (type(value) is dict and value.keys() == {REFERENCE}):
+        if (key := referred_key(value)) is None:
             return value
-        key = value[REFERENCE]
-        if key not in self._infos:
-            raise CheckpointLayoutError(f"The checkpoint refers to {key!r}, but does not hold it")
-        return self._request(key, self._like(path[-1], self._infos[key]))
-
-    def _add_unread(self, state: dict[str, Any], prefix: str) -> None:
-        numbers, by_name = _numbers(state), state.setdefault("state", {})
-        names = list(numbers)
-        for key, info in self._infos.items():
-            if key.startswith(prefix) and (found := split_key(key[len(prefix) :], numbers)):
-                by_name.setdefault(names[found[0]], {})[found[1]] = Unread(key, info)
-
-
-def is_by_name(state: Any) -> bool:
-    return (
-        isinstance(state, dict)
-        and isinstance(state.get("param_groups"), list)
-        and not is_standard({"state": {}} | state)
-    )
+        if path[0] == OPTIMIZERS:
+            return self._stored.unread(key)
+        return self._request(key, self._like(path[-1], key))
 
 
 def restore_weights(module: nn.Module, weights: Mapping[str, Any], *, strict: bool) -> None:
@@ -133,12 +248,14 @@ def restore_weights(module: nn.Module, weights: Mapping[str, Any], *, strict: bo
     fitted._metadata = getattr(weights, "_metadata", None)
     for stored, value in weights.items():
         name = wrapped.get(without_wrapper_attributes(stored), stored)
-        fitted[name] = _sharded_like(live.get(name), value)
-    module.load_state_dict(fitted, strict=strict)
+        fitted[name] = sharded_like(live.get(name), value)
+    _check_ties(module, fitted, strict)
+    with exact_copies(any(has_inner_tensors(local_part(own)) for own in fitted.values())):
+        load_module(module, fitted, live, strict=strict)
 
 
 def restore_by_number(optimizer: torch.optim.Optimizer, state: Any, module: nn.Module) -> None:
-    """As `optimizer.load_state_dict`, which does not shard whole tensors."""
+    """For Lightning's own file: as `optimizer.load_state_dict`, but it shards whole tensors."""
     groups = [group["params"] for group in optimizer.param_groups]
     parameters = [parameter for group in groups for parameter in group]
     if is_standard(state) and any(map(is_dtensor, parameters)):
@@ -155,61 +272,32 @@ def restore_by_number(optimizer: torch.optim.Optimizer, state: Any, module: nn.M
         def shard(value: Any, path: Path) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            sharded = _sharded_like(likes.get(path[0]), value)
+            sharded = sharded_like(likes.get(path[0]), value)
             return value.clone() if sharded is value else sharded  # The file may be mapped.
 
         state = state | {"state": mapped(state["state"], shard)}
     optimizer.load_state_dict(state)
 
 
-def restore_by_name(
-    optimizer: torch.optim.Optimizer,
-    state: dict[str, Any],
-    module: nn.Module,
-    fill: Fill,
-    *,
-    strict: bool,
-) -> None:
-    """Read what is still `Unread` in `state`, under whichever names a hook has left it."""
-    unread: dict[str, Unread] = {}
-    plain: dict[str, dict[Any, Any]] = {}
-    for name, own in state["state"].items():
-        for kind, value in own.items():
-            if isinstance(value, Unread):
-                unread[f"{OPTIMIZERS}.state.{name}.{kind}"] = value
-            else:
-                plain.setdefault(name, {})[kind] = value
-    infos = {key: value.info for key, value in unread.items()}
-    stored = Stored(infos, (), dict, is_foreign=False, tolerates_absence=True)
-    names = [ModuleAdapter(module, (WEIGHTS,), stored)]
-    adapter = OptimizerAdapter(optimizer, optimizer.state_dict(), (OPTIMIZERS,), names)
-    request, restore = adapter.for_loading(stored)
-    leaves = [leaf for shards in request.values() for leaf in shards]
-    for leaf in leaves:
-        leaf.key = unread[leaf.key].key
-    fill(leaves)
-    restore(state | {"state": plain})
-    if absent := sorted(key.removeprefix(f"{OPTIMIZERS}.state.") for key in stored.unexpected):
-        problem = f"The checkpoint's optimizer does not have the parameters {abridge(absent)}"
+def _is_by_name(state: Any) -> bool:
+    return (
+        isinstance(state, dict)
+        and isinstance(state.get(GROUPS), list)
+        and any(isinstance(name, str) for group in state[GROUPS] for name in group["params"])
+    )
+
+
+def _check_ties(module: nn.Module, weights: Mapping[str, Any], strict: bool) -> None:
+    firsts: dict[int, str] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name not in weights or (first := firsts.setdefault(id(parameter), name)) == name:
+            continue
+        pair = local_part(weights[first]), local_part(weights[name])
+        if memory_of(pair[0]) == memory_of(pair[1]) or same_bits(*pair):
+            continue
+        problem = f"{first!r} and {name!r} are tied, but differ in the checkpoint"
         if strict:
             raise CheckpointLayoutError(
-                f"{problem}; rename them in on_load_checkpoint, or set strict_loading = False"
+                f"{problem}. Untie them, or set strict_loading = False to load the second"
             )
-        issue_warnings([f"{problem}, so their state starts afresh"])
-
-
-def _numbers(state: dict[str, Any]) -> dict[str, int]:
-    names = dict.fromkeys(name for group in state["param_groups"] for name in group["params"])
-    return {name: number for number, name in enumerate(names)}
-
-
-def _sharded_like(like: Any, whole: Any) -> Any:
-    is_whole = isinstance(whole, torch.Tensor) and not is_dtensor(whole)
-    if not (is_whole and is_dtensor(like) and whole.shape == like.shape):
-        return whole
-    sharded = torch.empty_like(like, dtype=whole.dtype, requires_grad=False)
-    for leaf in shards_of("a tensor", sharded):
-        spans = zip(leaf.global_offset, leaf.local_shape, strict=True)
-        part: Any = leaf.data
-        part.copy_(whole.detach()[tuple(slice(start, start + size) for start, size in spans)])
-    return sharded
+        issue_warnings([f"{problem}, so the second is loaded"])

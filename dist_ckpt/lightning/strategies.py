@@ -18,6 +18,7 @@ from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcess
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from ..adapters.parameters import is_zero_redundancy, state_on_this_rank
 from ..engine.reporting import log
 from ..errors import CheckpointingException
 from ..state.tree import is_dtensor
@@ -25,7 +26,7 @@ from ..storage.location import Location, StorageOptions
 from .checkpoint_io import DistCheckpointIO, alone
 from .layout import OPTIMIZERS, WEIGHTS, check_storable
 from .loggers import watches_saves
-from .restoring import is_by_name, restore_by_name, restore_by_number, restore_weights
+from .restoring import Restoration, restore_by_number, restore_weights
 
 Value = TypeVar("Value")
 
@@ -35,6 +36,7 @@ class _AllRanksTakePart(Strategy):
 
     _in_background = False  # Only while training, whose steps finalize the saves.
     _source: str | None = None  # The checkpoint last loaded, if restoring from it is our job.
+    _restoration: Restoration | None = None  # Of that checkpoint, unless it is a file.
     _all_stopped: bool | None = None  # What the roll call after an exception found.
     _is_running = False  # Until Lightning has called the callbacks' `on_exception`.
 
@@ -89,7 +91,7 @@ class _AllRanksTakePart(Strategy):
         super().on_exception(exception)
 
     def teardown(self) -> None:
-        self._in_background = False
+        self._in_background, self._restoration = False, None
         self.checkpoint_io.teardown()
         super().teardown()
 
@@ -112,6 +114,7 @@ class _AllRanksTakePart(Strategy):
             self.optimizers,
             group,
             in_background=self._in_background and not is_urgent,
+            schedulers=self._schedulers,
         )
         for callback in self._module.trainer.checkpoint_callbacks if self._is_running else ():
             if isinstance(callback, ModelCheckpoint):
@@ -136,6 +139,8 @@ class _AllRanksTakePart(Strategy):
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         if self._is_cut_off() and not self._first_rank_has_all():
             return {}
+        if is_zero_redundancy(optimizer):  # Each rank saves its share, so nothing is gathered.
+            return dict(state_on_this_rank(optimizer))
         # ModelParallelStrategy's version copies everything to the CPU, and may step the optimizer.
         return Strategy.optimizer_state(self, optimizer)
 
@@ -145,12 +150,12 @@ class _AllRanksTakePart(Strategy):
         io = self.checkpoint_io
         io.wait()
         path, is_ours = io._locate(checkpoint_path, self._group)
-        self._source = path if is_ours else None
+        self._source, self._restoration = path if is_ours else None, None
         if not is_ours:
             return self._load_foreign(path, weights_only)
-        restoration = io._open(path, self._module, self._group, in_place=not self._has_load_hooks())
-        io._fill(path, self._group, restoration.leaves)
-        return restoration.checkpoint
+        in_place = not self._has_load_hooks()
+        self._restoration = io._open(path, self._module, self._group, in_place=in_place)
+        return self._restoration.fill(partial(io._load, path, self._group))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if self._source is None:
@@ -166,17 +171,24 @@ class _AllRanksTakePart(Strategy):
         if self._source is None:
             super().load_optimizer_state_dict(checkpoint)
             return
-        fill = partial(self.checkpoint_io._fill, self._source, self._group)
-        for optimizer, state in zip(self.optimizers, checkpoint[OPTIMIZERS], strict=False):
-            if is_by_name(state):
-                strict = self._module.strict_loading
-                restore_by_name(optimizer, state, self._module, fill, strict=strict)
-            else:
+        restoration, self._restoration = self._restoration, None
+        if restoration is None:
+            for optimizer, state in zip(self.optimizers, checkpoint[OPTIMIZERS], strict=False):
                 restore_by_number(optimizer, state, self._module)
+            return
+        load = partial(self.checkpoint_io._load, self._source, self._group)
+        strict = self._module.strict_loading
+        restoration.restore_optimizers(
+            self.optimizers, self._schedulers, checkpoint, load, strict=strict
+        )
 
     @property
     def _group(self) -> dist.ProcessGroup | None:
         return None
+
+    @property
+    def _schedulers(self) -> list[Any]:
+        return [config.scheduler for config in self.lr_scheduler_configs]
 
     @property
     def _module(self) -> pl.LightningModule:

@@ -118,11 +118,13 @@ class Matcher:
             )
         return Match(sources, set(absent))
 
-    def missing_keys(self, layouts: Iterable[Layout], strict: StrictHandling) -> set[str]:
-        """The stored keys that no rank asks for, if `strict` minds them."""
+    def missing_keys(
+        self, layouts: Iterable[Layout], strict: StrictHandling, served: Iterable[str] = ()
+    ) -> set[str]:
+        """The stored keys that are neither asked for nor `served`, if `strict` minds them."""
         if strict not in MINDING_MISSING:
             return set()
-        requested = {spec.key for layout in layouts for spec in layout}
+        requested = {spec.key for layout in layouts for spec in layout}.union(served)
         missing = {*self._tensors, *self._object_shapes, *self._unsupported} - requested
         if missing and strict is StrictHandling.RAISE_ALL:
             raise CheckpointLayoutError(

@@ -16,14 +16,28 @@ NOTES = "dist_ckpt.notes"
 # joined, each counts as a tensor "<key>@<box>".
 TIES = "ties"  # The key under which a tied parameter is stored.
 SUBCLASSES = "subclasses"  # The class, and what it needs beside its inner tensors.
+PLACEMENTS = "placements"  # The axes that cut optimizer state, if not those of its parameter.
 BUFFERS = "buffers"  # A digest of a buffer that is not stored.
+
+VERSIONS = "versions"  # By the name of a submodule, the `_metadata` of Lightning's state dict.
 
 # By the key of an optimizer.
 NAMES = "names"  # Its parameters' names, by group, if its state is stored by number.
-OWNERS = "owners"  # The world size, and the ranks that hold the state which not all hold.
+OWNERS = "owners"  # Each rank's stage, and the ranks that hold the state which not all hold.
 
 # By path in the common state.
 STAGES = "stages"  # Each pipeline stage's value, with the names of its parameters by group.
-HOLDERS = "holders"  # The world size, and the ranks that have the entry, if not all have it.
+
+HOLDERS = "holders"  # The world "size", and by path the "ranks" that have what not all have.
 
 SHARD_MARK = "@"
+
+
+def without_keys(notes: Notes, prefix: str) -> Notes:
+    """The notes of a checkpoint from which the tensors whose keys begin so are removed."""
+    return {
+        section: {key: note for key, note in own.items() if not key.startswith(prefix)}
+        if section in (TIES, SUBCLASSES, PLACEMENTS)
+        else own
+        for section, own in notes.items()
+    }

@@ -10,6 +10,10 @@ import torch
 from .tree import ABSENT, Kind, entries, follow, kind_of, kinds_in
 
 
+class LiveState(dict[Any, Any]):
+    """A request whose result goes back into the state, which must not gain other ranks' entries."""
+
+
 def write_back(state: dict[Any, Any], loaded: dict[Any, Any]) -> list[str]:
     """Leaves, dicts and lists stay the same objects. Returns the entries that were not loaded."""
     untouched = list(_untouched(state, loaded, "state"))

@@ -10,8 +10,9 @@ import torch
 
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, Shape, flat_range_boxes, within_bounds
-from ..memory import PLAIN_TYPES, ShardMemory, dtype_name, why_not_dense
+from ..memory import ShardMemory, dtype_name, why_not_dense
 from ..planning.layout import OBJECT, Copies, ShardSpec
+from ..subclasses import PLAIN_TYPES
 from .leaves import InferredShard, is_main_replica, locate_object, locate_shard
 from .tree import Kind, kind_of
 
@@ -44,10 +45,10 @@ class LocalShards:
 
     def memory(self, position: int, data: torch.Tensor, box: Box) -> ShardMemory:
         """The part of a leaf's `data` that holds the box at `position`."""
-        start = self._flat_starts.get(position)
-        return ShardMemory(
-            data if start is None else data.detach()[start : start + box.volume], box
-        )
+        if (start := self._flat_starts.get(position)) is not None:
+            whole = Box.whole(tuple(data.shape))
+            data = ShardMemory(data, whole).view(whole)[start : start + box.volume]
+        return ShardMemory(data, box)
 
     def _add_object(self, number: int, leaf: Any) -> None:
         shape, cell = locate_object(leaf)

@@ -13,10 +13,13 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 
 from ..errors import CheckpointingException, CheckpointLayoutError, describe
-from ..memory import PLAIN_TYPES, copy_values, tensor_bytes
+from ..memory import copy_values, dtype_name, same_bits
+from ..planning.layout import TensorInfo
+from ..subclasses import PLAIN_TYPES
 from .leaves import StateDict
 
 ABSENT: Any = object()
+LEAVES = "dist_ckpt.leaves"  # The entry of a dict for leaves that have no place of their own.
 
 Path = tuple[Any, ...]  # The keys and positions that lead to a value.
 
@@ -29,7 +32,7 @@ class Kind(Enum):
     CONTAINER = "container"
     PLAIN = "plain"
     BARE = "plain tensor"
-    ADAPTED = "DTensor, or object with a state dict"
+    ADAPTED = "tensor subclass, or object with a state dict"
 
 
 SHARDED = (Kind.TENSOR, Kind.OBJECT, Kind.FACTORY)
@@ -47,14 +50,28 @@ def _kind_of_class(cls: type) -> Kind:
         if kind.value in names:
             return kind
     if issubclass(cls, torch.Tensor):
-        return Kind.ADAPTED if hasattr(cls, "device_mesh") else Kind.BARE
+        return Kind.BARE if cls in PLAIN_TYPES else Kind.ADAPTED
+    if cls is Deferred or hasattr(cls, "__create_write_items__"):
+        return Kind.ADAPTED
     if all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict")):
         return Kind.ADAPTED
     return Kind.CONTAINER if issubclass(cls, dict | list) or cls is tuple else Kind.PLAIN
 
 
 def is_dtensor(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and kind_of(value) is Kind.ADAPTED
+    is_subclass = type(value) not in PLAIN_TYPES and isinstance(value, torch.Tensor)
+    return is_subclass and hasattr(type(value), "device_mesh")
+
+
+def is_keyed(value: object) -> bool:
+    """Whether it is a tensor that common state cannot hold: a subclass, or one in shards."""
+    is_tensor = isinstance(value, torch.Tensor) or hasattr(type(value), "__create_write_items__")
+    return is_tensor and type(value) not in PLAIN_TYPES
+
+
+def key_of(path: Path) -> str:
+    """The key that DCP gives to the same place."""
+    return ".".join(map(str, path))
 
 
 def entries(container: Any) -> Iterable[tuple[Any, Any]]:
@@ -109,7 +126,13 @@ class Expansion(NamedTuple):
     """Leaves and plain values that stand for another value, and the way back to it."""
 
     product: Any
-    restore: Callable[[Any], Any]  # Gets the loaded product, or ABSENT.
+    restore: Callable[[Any], Any] = lambda loaded: loaded  # Gets the loaded product, or ABSENT.
+
+
+class Deferred(NamedTuple):
+    """A value that expands itself, given the adapter of the call and its own path."""
+
+    expand: Callable[[Any, Path], Expansion]
 
 
 class Adapter(Protocol):
@@ -174,21 +197,52 @@ class StateTree:
     def assemble(self, common: StateDict, loaded: Sequence[Any]) -> StateDict:
         """The stored common state, with each leaf's loaded value put where the leaf was."""
         for holder, key, target in self._aliases:
-            if tensor_bytes(holder[key]) == tensor_bytes(target):
+            if same_bits(holder[key], target):
                 holder[key] = target
         result: StateDict = _assemble(self._root, common, loaded, "")
         return result
 
+    def containers(self) -> set[Path]:
+        """The paths of the dicts and lists that hold leaves."""
+        return set(_branches(self._root, ()))
+
+    def has(self, path: Path) -> bool:
+        """Whether the state, with its objects expanded, has an entry there."""
+        node: _Node | None = self._root
+        value = self._root.container
+        for step in path:
+            while isinstance(node, _Expanded | _Built):
+                value = node.product if isinstance(node, _Built) else node.expansion.product
+                node = node.node
+            value = follow(value, (step,))
+            node = node.children.get(step) if isinstance(node, _Branch) else None
+        return value is not ABSENT
+
+    @property
+    def has_plain_tensors(self) -> bool:
+        return bool(self._bare)
+
+    def free_targets(self, stored: Mapping[Path, TensorInfo]) -> dict[Path, torch.Tensor]:
+        """The request's plain tensors that can take the stored ones, and share no memory."""
+        taken, targets = self._leaf_addresses(), {}
+        for path, target in self._bare:
+            if _fits(stored.get(path), target) and target.data_ptr() not in taken:
+                taken.add(target.data_ptr())
+                targets[path] = target
+        return targets
+
     def absorb(self, common: StateDict) -> None:
         """Move stored plain tensors into the request's, where they fit, freeing their memory."""
-        filled: set[int] = set()  # One tensor in two places cannot take two values.
-        tensors = (leaf.data for leaf in self.leaves) if self._bare else ()
-        of_leaves = {tensor.data_ptr() for tensor in tensors if type(tensor) in PLAIN_TYPES}
+        # One tensor in two places cannot take two values.
+        filled = {t.data_ptr() for path, t in self._bare if follow(common, path) is t}
+        of_leaves = self._leaf_addresses()
         for path, target in self._bare:
             holder, stored = follow(common, path[:-1]), follow(common, path)
-            if not _fits(stored, target) or target.data_ptr() in filled:
+            if not isinstance(stored, torch.Tensor) or stored is target:
                 continue
-            if target.data_ptr() in of_leaves:
+            if not _fits(TensorInfo(dtype_name(stored.dtype), tuple(stored.shape)), target):
+                continue
+            if target.data_ptr() in of_leaves or target.data_ptr() in filled:
                 if not isinstance(holder, tuple):
                     self._aliases.append((holder, path[-1], target))
                 continue
@@ -196,6 +250,10 @@ class StateTree:
             copy_values(target.detach(), stored)
             if not isinstance(holder, tuple):
                 holder[path[-1]] = target
+
+    def _leaf_addresses(self) -> set[int]:
+        tensors = (leaf.data for leaf in self.leaves) if self._bare else ()
+        return {tensor.data_ptr() for tensor in tensors if type(tensor) in PLAIN_TYPES}
 
     def _scan(self, value: Any, parent: Path, key: Any) -> _Node | None:
         kind = kind_of(value)
@@ -217,9 +275,14 @@ class StateTree:
             raise CheckpointingException(
                 f"Only save and load take a {type(value).__name__}, which is at {(*parent, key)}"
             )
-        if expansion := self._adapter.expand(value, (*parent, key)):
+        path = (*parent, key)
+        is_deferred = type(value) is Deferred
+        expansion = (
+            value.expand(self._adapter, path) if is_deferred else self._adapter.expand(value, path)
+        )
+        if expansion:
             return _Expanded(expansion, self._scan(expansion.product, parent, key))
-        self._bare.append(((*parent, key), value))
+        self._bare.append((path, value))
         return None
 
     def _scan_container(self, container: Any, path: Path) -> _Branch | None:
@@ -239,14 +302,21 @@ class StateTree:
         return _Branch(container, children) if children else None
 
 
-def _fits(stored: object, target: torch.Tensor) -> bool:
+def _fits(stored: TensorInfo | None, target: torch.Tensor) -> bool:
     return (
-        isinstance(stored, torch.Tensor)
-        and type(target) in PLAIN_TYPES
-        and target.layout is torch.strided
-        and (stored.shape, stored.dtype) == (target.shape, target.dtype)
+        target.layout is torch.strided
+        and stored == (dtype_name(target.dtype), target.shape)
         and not (target.is_meta or 0 in target.stride())
     )
+
+
+def _branches(node: _Node | None, path: Path) -> Iterator[Path]:
+    while isinstance(node, _Expanded | _Built):
+        node = node.node
+    if isinstance(node, _Branch):
+        yield path
+        for step, child in node.children.items():
+            yield from _branches(child, (*path, step))
 
 
 def _call_factory(factory: Any, name: str, function: Any, *args: Any) -> Any:

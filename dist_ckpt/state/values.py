@@ -14,7 +14,7 @@ from .tree import ABSENT, Path, follow
 def with_values(root: Any, values: Mapping[Path, Any]) -> Any:
     """`root` with each value at its path, or without the entry if the value is ABSENT.
 
-    A missing container is made: a list if an int leads into it, and otherwise a dict.
+    Where a path needs a container, it gets a list if an int leads into it, and otherwise a dict.
     """
     if () in values:
         return values[()]
@@ -23,8 +23,9 @@ def with_values(root: Any, values: Mapping[Path, Any]) -> Any:
     below: dict[Any, dict[Path, Any]] = defaultdict(dict)
     for path, value in values.items():
         below[path[0]][path[1:]] = value
-    if root is ABSENT or root is None:
-        root = [] if all(type(step) is int for step in below) else {}
+    is_list = all(type(step) is int for step in below)
+    if not (isinstance(root, dict) or (is_list and isinstance(root, list | tuple))):
+        root = [] if is_list else {}
     children = {step: with_values(follow(root, (step,)), own) for step, own in below.items()}
     if isinstance(root, dict):
         result = copy.copy(root)

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from .conditions import version_of
-from .store import FileWriter, Head, Store, scatter
+from .record import COMMON, Record, common_name
+from .store import FileWriter, Head, MissingFileError, Store, scatter
 from .watch import run_together
 
 _PEEK_BYTES = 4 << 20
@@ -57,3 +58,24 @@ class Peek(Store):
 
     def delete(self, name: str) -> None:
         raise NotImplementedError
+
+
+class SaveFiles(Peek):
+    """A save's index and common state. It follows the latter if the commit is still moving it."""
+
+    def __init__(self, store: Store, record: Record, index: str) -> None:
+        self._record = record
+        self._own = self._current = f"{record.folder}/{COMMON}"
+        super().__init__(store, (index, self._own))
+
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        if name != self._own:
+            super().read_into(name, offset, buffers)
+            return
+        try:
+            super().read_into(self._current, offset, buffers)
+        except MissingFileError:
+            self._current = common_name(self._store, self._record)
+            if self._current == self._own:
+                raise
+            super().read_into(self._current, offset, buffers)

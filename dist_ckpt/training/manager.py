@@ -26,7 +26,7 @@ from ..planning.request import RAISING, parse_strict
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
 from ..ranks.operation import DEFAULT_TIMEOUT, Operation
-from ..state.restoring import write_back
+from ..state.restoring import LiveState, write_back
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import shown
 from .run_folder import Retention, RunFolder, SavedStep
@@ -170,7 +170,8 @@ class CheckpointManager:
         candidates = sorted(finished, reverse=True) if step is None else [step]
         for candidate in candidates:
             try:
-                loaded = load(state, self.folder.location(candidate), **self._options | options)
+                request = LiveState(state) if isinstance(state, dict) else state
+                loaded = load(request, self.folder.location(candidate), **self._options | options)
             except (CheckpointCorruptError, CheckpointNotFoundError) as error:
                 if step is not None:
                     raise

@@ -1,0 +1,328 @@
+"""Fits a stored optimizer to a live one. All that can fail does so before anything is read."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..errors import CheckpointLayoutError, abridge
+from ..memory import dtype_named
+from ..planning.layout import TensorInfo
+from ..serialization.fingerprint import fingerprint
+from ..state.leaves import InferredShard
+from ..state.notes import NAMES, OWNERS, PLACEMENTS
+from ..state.tree import ABSENT, Path, follow, is_dtensor, key_of, mapped
+from ..state.values import with_values
+from ..subclasses import PLAIN_TYPES
+from .destinations import allocate, request
+from .modules import without_wrapper_attributes
+from .nested_state import lift_tensors, lower_tensors
+from .optimizer_saving import GROUPS, UNOWNED
+from .ownership import note_loaded
+from .parameters import (
+    Parameter,
+    local_optimizer,
+    naming_fault,
+    original_name,
+    settings_of_group,
+    stage_of,
+    tensors_of,
+)
+from .placed import empty_dtensor, local_part, sharded_like
+from .recording import Label, Stage, stage_id
+from .stored import Stored, Unread
+from .stored_optimizer import as_unread, stage_values
+
+
+class OptimizerLoad:
+    """`leaves` are to be filled; then load `state_dict()`, and call `finish()`.
+
+    The checkpoint says what state there is, since a fresh optimizer has none.
+    """
+
+    def __init__(
+        self,
+        stored: Stored,
+        path: Path,
+        optimizer: Any,
+        current: dict[str, Any],
+        parameters: Sequence[Parameter],
+        saved: dict[str, Any],
+    ) -> None:
+        self._stored, self._path, self._key = stored, path, key_of(path)
+        self._optimizer, self._current = optimizer, current
+        numbers = [number for group in current[GROUPS] for number in group["params"]]
+        self._parameters = dict(zip(numbers, parameters, strict=True))
+        self.stage = stage_of(optimizer, parameters)
+        self.leaves: list[InferredShard] = []
+        self._saved_groups: list[dict[str, Any]] = saved[GROUPS]
+        self._by_label = {label: g for g in self._saved_groups for label in g.get("params", ())}
+        self._labels = self._match(saved["state"])
+        staged = [own for stage, own in stage_values(stored, (*path, GROUPS)) if stage]
+        self.saved_stages = [[tuple(g["params"]) for g in own] for own in staged or [saved[GROUPS]]]
+        # For each group, the labels of the stored one that it continues.
+        self.sources: list[tuple[Label, ...] | None] = []
+        self._groups = [self._group(position) for position in range(len(current[GROUPS]))]
+        self._unowned = stored.read_now(self._own_unowned(saved))
+        self._state: dict[int, Any] = {}
+        wanted = self._wanted()
+        for number, label in self._labels.items():
+            if number in wanted and saved["state"].get(label):
+                self._state[number] = self._request(number, saved["state"][label])
+        unmatched = {n: p.names[0] for n, p in self._parameters.items() if n not in self._labels}
+        self.unmatched = list(unmatched.values())  # The parameters that it did not have.
+        # Those among them that the checkpoint does not know at all. The others were frozen.
+        self.absent = [name for n, name in unmatched.items() if not self._stored_weight(n)]
+
+    def state_dict(self) -> dict[str, Any]:
+        # Its containers are copies, which load_state_dict may change.
+        state = {n: dict(own) if type(own) is dict else own for n, own in self._state.items()}
+        return {"state": state | self._unowned, GROUPS: self._groups}
+
+    def finish(self) -> None:
+        """load_state_dict casts all state to the parameter's dtype, and rebuilds any iterable."""
+        local = local_optimizer(self._optimizer)
+        states = getattr(local, "state", {})
+        for number, loaded in self._state.items():
+            if (tensor := self._parameters[number].tensor) not in states:
+                continue
+            mended = _as_loaded(states[tensor], loaded, tensor.device)
+            if type(mended) is dict and mended is not states[tensor]:
+                states[tensor].update(mended)
+            elif mended is not states[tensor]:
+                states[tensor] = mended
+        if self._stored.size > 1 and local is self._optimizer:
+            note_loaded(local, has_owners=self._owners is not None and not self._is_same_layout())
+
+    def _match(self, state: dict[Label, Any]) -> dict[int, Label]:
+        """The label under which each parameter is stored, if it is."""
+        labels = list(self._by_label)
+        is_numbered = bool(labels) and all(type(label) is int for label in labels)
+        fault = naming_fault(self._key, list(self._parameters.values()))
+        if not is_numbered:
+            if fault:
+                raise CheckpointLayoutError(fault)
+            matched = self._match_names({str(label): label for label in (*labels, *state)})
+            has_state = state or self._stored.keys_below(f"{self._key}.state.")
+            if has_state and self._parameters and not matched:
+                raise CheckpointLayoutError(
+                    f"The stored state of {self._key!r} names none of its parameters, such as "
+                    f"{next(iter(self._parameters.values())).names[0]!r}. Load it as it was "
+                    "saved: beside the same modules, under the same keys"
+                )
+            return matched
+        listed = [group.get("param_names", ()) for group in self._saved_groups]
+        names = [n for own in self._stored.notes.get(NAMES, {}).get(self._key, listed) for n in own]
+        if not fault and len(set(names)) == len(labels):
+            cleaned = map(without_wrapper_attributes, names)
+            matched = self._match_names(dict(zip(cleaned, labels, strict=True)))
+            if len(matched) == min(len(labels), len(self._parameters)):
+                return matched
+        return self._match_positions(state)
+
+    def _match_names(self, labels: dict[str, Label]) -> dict[int, Label]:
+        matched, originals = {}, None
+        for number, (tensor, names, module) in self._parameters.items():
+            found = next((labels[name] for name in names if name in labels), None)
+            if found is None:
+                originals = originals or {original_name(n): label for n, label in labels.items()}
+                others = list(names)
+                for name, own in zip(names, module.names_of(tensor), strict=True) if module else ():
+                    tied = module.stored_names(self._stored, own) if module else []
+                    others += [name.removesuffix(own) + other for other in tied]
+                candidates = map(original_name, others)
+                found = next((originals[name] for name in candidates if name in originals), None)
+            if found is not None:
+                matched[number] = found
+        return matched
+
+    def _match_positions(self, state: dict[Label, Any]) -> dict[int, Label]:
+        """As torch does, but not where the state plainly belongs to other parameters."""
+        saved, current = (
+            [len(group["params"]) for group in groups]
+            for groups in (self._saved_groups, self._current[GROUPS])
+        )
+        way_out = "make the optimizer with the same groups, in the same order, as for saving"
+        if saved != current:
+            raise CheckpointLayoutError(
+                f"{self._key!r} is stored by number, in groups of {saved} parameters, and has "
+                f"groups of {current}; {way_out}"
+            )
+        listed = (label for group in self._saved_groups for label in group["params"])
+        matched: dict[int, Label] = dict(zip(self._parameters, listed, strict=True))
+        shapes = defaultdict(list)
+        for number, label in matched.items():
+            for kind, value in state.get(label, {}).items():
+                if isinstance(value, Unread):
+                    own = tuple(self._parameters[number].tensor.shape)
+                    shapes[kind].append((value.info.shape, own))
+        for kind, pairs in shapes.items():
+            stored, own = zip(*pairs, strict=True)
+            if stored != own and Counter(stored) == Counter(own):
+                raise CheckpointLayoutError(
+                    f"{self._key!r} is stored by number, and its {kind} fits the parameters only "
+                    f"in another order; {way_out}"
+                )
+        return matched
+
+    def _group(self, position: int) -> dict[str, Any]:
+        """Groups are matched by their parameters, and failing that by position."""
+        groups, current = self._saved_groups, self._current[GROUPS][position]
+        labels = {n: self._labels.get(n) for n in current["params"]}
+        found = {
+            id(self._by_label[label]): (number, self._by_label[label])
+            for number, label in labels.items()
+            if label in self._by_label
+        }
+        own_stage = self._own_stage_value(GROUPS)
+        if own_stage is not None and len(own_stage) == len(self._current[GROUPS]):
+            found = {0: (0, own_stage[position])}  # A tied parameter can be in several stages.
+        if not found and len(groups) == len(self._current[GROUPS]):
+            found = {0: (0, groups[position])}
+        if not found and not current["params"]:
+            self.sources.append(None)
+            return dict(current)
+        settings = {n: self._stored.read_now(settings_of_group(g)) for n, g in found.values()}
+        distinct = settings
+        if len(settings) > 1:
+            distinct = {
+                n: settings[n] for n in {fingerprint(settings[n]): n for n in settings}.values()
+            }
+        if len(distinct) != 1:
+            names = [self._labels[n] for n in distinct]
+            raise CheckpointLayoutError(
+                f"Parameter group {position} of {self._key!r} matches no single stored group"
+                + (f": {abridge(names)} were saved with different settings" if names else "")
+                + "; give the optimizer a group for each stored one"
+            )
+        self.sources.append(tuple(next(iter(found.values()))[1]["params"]))
+        loaded = next(iter(distinct.values()))
+        for name, value in loaded.items():
+            if isinstance(value, torch.Tensor) and isinstance(current.get(name), torch.Tensor):
+                loaded[name] = value.to(current[name].device)
+        return dict(current | loaded)
+
+    def _own_stage_value(self, name: str) -> Any:
+        values = stage_values(self._stored, (*self._path, name))
+        return next((value for stage, value in values if stage == self.stage), None)
+
+    def _own_unowned(self, saved: dict[str, Any]) -> dict[Any, Any]:
+        values = stage_values(self._stored, (*self._path, UNOWNED))
+        if not values or values[0].stage is None:
+            return dict(saved.get(UNOWNED, {}))
+        return dict(choose_stage_value(values, self.stage, f"{self._key}.state") or {})
+
+    @property
+    def _owners(self) -> dict[str, Any] | None:
+        return self._stored.notes.get(OWNERS, {}).get(self._key)
+
+    def _is_same_layout(self) -> bool:
+        stages = self._owners["stages"] if self._owners else ()
+        return len(stages) == self._stored.size and stages[self._stored.rank] == stage_id(
+            self.stage
+        )
+
+    def _wanted(self) -> set[int]:
+        """The parameters whose state this rank is to hold."""
+        local = local_optimizer(self._optimizer)
+        if local is not self._optimizer:
+            own = set(map(id, tensors_of(local)))
+            return {n for n, entry in self._parameters.items() if id(entry.tensor) in own}
+        ranks = self._owners["ranks"] if self._owners and self._is_same_layout() else {}
+        rank = self._stored.rank
+        return {n for n, label in self._labels.items() if rank in ranks.get(label, (rank,))}
+
+    def _request(self, number: int, saved: dict[Any, Any]) -> Any:
+        current = self._current["state"].get(number)
+        current = {} if current is None else lift_tensors(current)
+
+        def destination(value: Any, path: Path) -> Any:
+            if (unread := as_unread(self._stored, value)) is None:
+                return sharded_like(self._parameters[number].tensor, value)
+            tensor = self._destination(number, path, unread, follow(current, path))
+            self.leaves += request(self._stored, unread.key, tensor)
+            return tensor
+
+        return lower_tensors(dict(mapped(saved, destination)))
+
+    def _destination(self, number: int, path: Path, unread: Unread, current: Any) -> Any:
+        stored, parameter = self._stored, self._parameters[number].tensor
+        key, info = unread.key, unread.info
+        is_subclass = stored.form(key) is not None
+        if (
+            isinstance(current, torch.Tensor)
+            and (not info.dtype or current.shape in (info.shape, parameter.shape))
+            and (current.ndim or not info.shape)
+            and (type(local_part(current)) not in PLAIN_TYPES or not is_subclass)
+        ):
+            return current  # If its shape is wrong, matching the request will say so.
+        if not info.dtype:
+            return allocate(stored, key, parameter)
+        if (form := stored.form(key)) and "inner" not in form:
+            raise CheckpointLayoutError(
+                f"{key!r} was a {form['class']}, which cannot be made from its values; let the "
+                "optimizer take a step before loading, so that it makes its state"
+            )
+        dtype, weight = dtype_named(info.dtype), self._stored_weight(number)
+        if path[-1] == "step" and not info.shape:
+            return allocate(stored, key)
+        if weight and weight.dtype == info.dtype:
+            dtype = parameter.dtype  # State of the parameter's dtype follows it into a new one.
+        is_like = info.shape == parameter.shape or (weight and weight.shape == info.shape)
+        axes = stored.notes.get(PLACEMENTS, {}).get(key, ABSENT)
+        like = torch.empty((), device=parameter.device).expand(info.shape)
+        if not is_dtensor(parameter):
+            like = parameter if is_like else like
+        elif isinstance(axes, list) and len(axes) == (mesh := parameter.device_mesh).ndim:
+            like = empty_dtensor(info.shape, mesh, axes)
+        elif axes is not None and is_like:
+            like = parameter
+        elif axes is not None and info.shape and key in stored.source.tensors:
+            like = parameter.detach().new_empty(info.shape)
+        return allocate(stored, key, like, dtype)
+
+    def _stored_weight(self, number: int) -> TensorInfo | None:
+        tensor, _, module = self._parameters[number]
+        key = module.stored_key(module.names_of(tensor)) if module else None
+        return self._stored.info(key) if key else None
+
+
+def choose_stage_value(values: Sequence[tuple[Stage | None, Any]], stage: Stage, key: str) -> Any:
+    """The value of this stage, or the one on which all that had its parameters agree."""
+    own = {label for group in stage for label in group}
+    meeting = []
+    for other, value in values:
+        if other is None or other == stage:
+            return value
+        if not own.isdisjoint(label for group in other for label in group):
+            meeting.append(value)
+    if len(set(map(fingerprint, meeting))) > 1:
+        raise CheckpointLayoutError(
+            f"{key!r} differed between pipeline stages whose parameters this rank now has "
+            "together; load it under the layout that saved it, or leave it out"
+        )
+    return meeting[0] if meeting else None
+
+
+def _as_loaded(live: Any, loaded: Any, device: torch.device) -> Any:
+    mended: dict[Path, Any] = {}
+
+    def mend(value: Any, path: Path) -> Any:
+        wanted = follow(loaded, path)
+        if isinstance(value, torch.Tensor) and isinstance(wanted, torch.Tensor):
+            is_cast = wanted.dtype != value.dtype and path[-1:] != ("step",)
+            if is_cast or type(local_part(wanted)) is not type(local_part(value)):
+                is_there = wanted.device == value.device
+                mended[path] = wanted if is_there else wanted.to(value.device)
+        elif isinstance(wanted, str) and isinstance(value, str) and wanted != value:
+            mended[path] = wanted
+        elif isinstance(wanted, deque) and isinstance(value, deque):
+            items = (item.to(device) if isinstance(item, torch.Tensor) else item for item in wanted)
+            mended[path] = deque(items, wanted.maxlen)
+        return value
+
+    mapped(live, mend)
+    return with_values(live, mended)

@@ -1,0 +1,150 @@
+"""A tensor of any kind as the boxes of the global tensor that this rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import CheckpointLayoutError
+from ..geometry import Box, Shape
+from ..memory import copy_values
+from ..planning.layout import Copies
+from ..planning.placements import Cut, Piece, local_pieces
+from ..state.leaves import InferredShard, ReplicaId
+from ..state.tree import is_dtensor
+from ..subclasses import PLAIN_TYPES, plain_view
+
+
+class Placed(NamedTuple):
+    """A local tensor, and where its pieces lie in the global one."""
+
+    local: torch.Tensor
+    shape: Shape
+    pieces: Sequence[Piece]
+    replica_id: ReplicaId
+    copies: Copies
+
+    @classmethod
+    def whole(cls, local: torch.Tensor, replica_id: ReplicaId, copies: Copies) -> Placed:
+        shape = tuple(local.shape)
+        return cls(local, shape, [Piece(Box.whole(shape), ())], replica_id, copies)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.pieces) == 1 and self.pieces[0].box.sizes == self.shape
+
+    def leaves(self, key: str) -> list[InferredShard]:
+        """At least one, so that every rank declares the key."""
+        shape, local = self.shape, self.local
+        if len(self.pieces) == 1:
+            parts = [(local, self.pieces[0].box.offsets)]
+        elif not self.pieces:
+            # A scalar cannot be empty, so a rank outside its mesh has nothing to say.
+            nothing = (0,) * len(shape)
+            parts = [(torch.empty(nothing, dtype=local.dtype, device="cpu"), nothing)]
+            parts = parts if shape else []
+        elif (view := plain_view(local)) is not None:
+            parts = [(view.detach()[piece.local], piece.box.offsets) for piece in self.pieces]
+        else:
+            raise CheckpointLayoutError(
+                f"{key!r} is a {type(local).__name__} in strided shards, and a slice of it may "
+                "be a copy; redistribute it to Shard or Replicate"
+            )
+        return [
+            InferredShard.of(key, data, shape, offsets, self.replica_id, self.copies)
+            for data, offsets in parts
+        ]
+
+
+def local_part(tensor: Any) -> Any:
+    """Not through `to_local`, which takes a view that a subclass may not give."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def place(key: str, tensor: Any, copies: Copies) -> Placed:
+    """A DTensor, or a tensor of which each rank that has it has all."""
+    local = local_part(tensor)
+    if local.is_meta:
+        raise CheckpointLayoutError(
+            f"{key!r} is on the meta device, so it holds no values; call to_empty() on the model"
+        )
+    if local is tensor:
+        return Placed.whole(tensor, 0, copies)
+    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return Placed(local, shape, (), (0,), Copies.EQUAL)
+    cuts, replica = [], [0]
+    for placement, part, parts in zip(tensor.placements, coordinate, mesh.shape, strict=True):
+        if placement.is_replicate() or parts == 1:
+            replica.append(part)
+        elif type(placement).__name__ in ("Shard", "_StridedShard"):
+            stride = int(getattr(placement, "split_factor", 1))
+            cuts.append(Cut(placement.dim % len(shape), part, parts, stride))
+        else:
+            raise CheckpointLayoutError(
+                f"The DTensor {key!r} has the placement {placement!r}, which cannot be stored; "
+                "redistribute it to Shard or Replicate"
+            )
+    pieces = local_pieces(shape, tuple(cuts), tuple(local.shape))
+    if pieces is None:
+        raise CheckpointLayoutError(
+            f"The DTensor {key!r} has the local shape {tuple(local.shape)}, which its placements "
+            f"{tensor.placements} do not give for {shape}; describe it with a ShardedTensor"
+        )
+    return Placed(local, shape, pieces, tuple(replica), Copies.EQUAL)
+
+
+def own_shards(key: str, value: Any) -> list[InferredShard] | None:
+    """The leaves of what lists its shards itself, for PyTorch DCP. None for anything else."""
+    if hasattr(type(local_part(value)), "__create_write_items__"):
+        items = value.__create_write_items__(key, value)
+        if any(item.tensor_data is None for item in items):
+            raise CheckpointLayoutError(
+                f"{key!r} gives DCP bytes and not tensors; store its values as plain ones"
+            )
+        parts = [
+            (value.__get_tensor_shard__(item.index), item.tensor_data.size, chunk.offsets)
+            for item in items
+            for chunk in [item.tensor_data.chunk]
+        ]
+    elif isinstance(value, torch.Tensor) and hasattr(type(value), "local_shards"):
+        held = value.local_shards()  # type: ignore[attr-defined]
+        parts = [(shard.tensor, value.size(), shard.metadata.shard_offsets) for shard in held]
+    else:
+        return None
+    return [
+        InferredShard.of(key, data, tuple(shape), tuple(offsets), 0, Copies.EQUAL)
+        for data, shape, offsets in parts
+    ]
+
+
+def empty_dtensor(shape: Shape, mesh: Any, axes: Sequence[int | None]) -> torch.Tensor:
+    """`axes` has the one that each dimension of the mesh cuts, or None."""
+    from torch.distributed import tensor  # Slow to import, and there already if this is needed.
+
+    placements = [tensor.Replicate() if axis is None else tensor.Shard(axis) for axis in axes]
+    return tensor.empty(shape, device_mesh=mesh, placements=placements)
+
+
+def sharded_like(like: Any, whole: Any) -> Any:
+    """This rank's part of a whole tensor, if `like` is a DTensor of that shape; else `whole`."""
+    if not (type(whole) in PLAIN_TYPES and is_dtensor(like) and whole.shape == like.shape):
+        return whole
+    placed = place("a tensor", like, Copies.EQUAL)
+    local = torch.empty(placed.local.shape, dtype=whole.dtype, device=placed.local.device)
+    for piece in placed.pieces:
+        copy_values(
+            local[piece.local], whole.detach()[piece.box.slices_in(Box.whole(placed.shape))]
+        )
+    return spread_like(like, local)
+
+
+def spread_like(like: Any, local: torch.Tensor) -> Any:
+    """A DTensor that holds `local` itself. `from_local` takes a view, which a subclass may copy."""
+    blank = torch.empty((), dtype=local.dtype, device=like.device_mesh.device_type)
+    layout = blank.expand(local.shape), like.device_mesh, like.placements
+    spec = type(like).from_local(*layout, shape=like.shape, stride=like.stride())._spec
+    return type(like)(local, spec, requires_grad=False)

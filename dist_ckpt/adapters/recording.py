@@ -1,0 +1,122 @@
+"""What the adapters of one save make of tensors, and what they note beside them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import CheckpointingException
+from ..planning.layout import Copies
+from ..serialization.encoding import encode
+from ..serialization.fingerprint import fingerprint
+from ..state.leaves import InferredShard
+from ..state.notes import SUBCLASSES, TIES, Notes
+from ..state.tree import Path
+from ..subclasses import PLAIN_TYPES, flatten, has_inner_tensors, plain_view, settings_of
+from .blocks import can_be_joined, inner_box, inner_placed, shard_key, whole_shape
+from .contexts import packed_context
+from .placed import Placed, own_shards, place
+
+Label = str | int  # A parameter's name, or else its number in its optimizer.
+Stage = tuple[tuple[Label, ...], ...]  # An optimizer's parameters, by group.
+
+
+def stage_id(stage: Stage) -> str:
+    return fingerprint(stage).hex()
+
+
+class OptimizerFacts(NamedTuple):
+    """What other ranks must know of an optimizer, to store its state once and whole."""
+
+    stage: Stage
+    labels: frozenset[Label]  # Those under which the parameters' state is stored.
+    held: frozenset[Label]  # The parameters that have state on this rank.
+    untouched: frozenset[Label]  # Those whose state is still as a load left it.
+    may_be_named: bool  # It is stored by number, although its parameters have names.
+
+
+class Revisions(NamedTuple):
+    """How a rank must describe its state again, now that the other ranks' are known."""
+
+    apart: Collection[str] = ()  # Tensors whose shards are to be stored each by itself.
+    named: Collection[str] = ()  # Optimizers whose numbers mean other parameters on other ranks.
+    stale: Mapping[str, Collection[Label]] = {}  # By optimizer: another rank has newer state.
+
+
+@dataclass
+class Recording:
+    revisions: Revisions = field(default_factory=Revisions)
+    notes: Notes = field(default_factory=lambda: defaultdict(dict))
+    stages: dict[Path, Stage] = field(default_factory=dict)  # Plain values that belong to one.
+    optimizers: dict[str, OptimizerFacts] = field(default_factory=dict)
+    # How a shard is stored, by key, where another rank might decide otherwise.
+    forms: dict[str, str] = field(default_factory=dict)
+    _storable: dict[str, bool] = field(default_factory=dict)
+
+    def leaves(self, key: str, tensor: Any, copies: Copies = Copies.EQUAL) -> list[InferredShard]:
+        if type(tensor) not in PLAIN_TYPES and (own := own_shards(key, tensor)) is not None:
+            return own
+        placed = place(key, tensor, copies)
+        if key in self.revisions.apart:
+            return self._apart(key, placed)
+        return self._leaves(key, placed)
+
+    def tie(self, alias: str, key: str, leaves: list[InferredShard]) -> None:
+        """Note that `alias` is another name for the tensor `key`, which has these leaves."""
+        for name in {key, *(leaf.key for leaf in leaves)}:
+            self.notes[TIES][alias + name[len(key) :]] = name
+            while len(name) >= len(key):
+                if form := self.notes.get(SUBCLASSES, {}).get(name):
+                    self.notes[SUBCLASSES][alias + name[len(key) :]] = form
+                name = name.rpartition(".")[0]
+
+    def _leaves(self, key: str, placed: Placed) -> list[InferredShard]:
+        local, kind = placed.local, type(placed.local)
+        if kind in PLAIN_TYPES or plain_view(local) is not None:
+            # torchao quantizes a shard of its state or not, by the shard's size.
+            if not placed.is_whole:
+                self.forms[key] = "plain"
+            return placed.leaves(key)
+        form: dict[str, Any] = {"module": kind.__module__, "class": kind.__qualname__}
+        if not has_inner_tensors(local):
+            self.notes[SUBCLASSES][key] = form
+            return placed.leaves(key)
+        if not placed.pieces:
+            return []
+        inner, context = flatten(local)
+        parts = {}
+        for name, part in inner.items() if can_be_joined(kind, placed) else ():
+            shape = whole_shape(placed, name, tuple(part.shape))
+            if shape is not None and (box := inner_box(placed, name, shape)):
+                parts[name] = inner_placed(placed, part, shape, box)
+        if len(parts) < len(inner):
+            return self._apart(key, placed)
+        settings, context = settings_of(context), packed_context(kind, context)
+        self.forms[key] = f"joined {[part.shape for part in parts.values()]}"
+        self.notes[SUBCLASSES][key] = form | {
+            "shape": placed.shape,
+            "dtype": local.dtype,
+            "inner": list(inner),
+            "local_shape": tuple(local.shape),
+            "settings": settings,
+            **({"context": context} if self._can_store(f"{kind}{settings}", context) else {}),
+        }
+        return [leaf for n, part in parts.items() for leaf in self._leaves(f"{key}.{n}", part)]
+
+    def _apart(self, key: str, placed: Placed) -> list[InferredShard]:
+        self.forms[key] = "apart"
+        if not placed.pieces:
+            return []
+        alone = Placed.whole(placed.local, placed.replica_id, placed.copies)
+        return self._leaves(shard_key(key, placed), alone)
+
+    def _can_store(self, name: str, context: Any) -> bool:
+        """If not, a load needs a destination with the same settings, and says so."""
+        if name not in self._storable:
+            try:
+                encode(context, name)
+            except CheckpointingException:
+                self._storable[name] = False
+        return self._storable.setdefault(name, True)
