@@ -1,4 +1,4 @@
-"""What a checkpoint records about its state, beside the values. `docs/state.md` has the sections.
+"""What a checkpoint records about its state, beside the values. `docs/format.md` has the sections.
 
 Notes are plain data, by section and then by key. A state that needs none has none.
 """
