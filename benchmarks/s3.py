@@ -27,10 +27,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 import dist_ckpt
-from dist_ckpt.storage.s3_client import client_for
+from dist_ckpt.storage.s3.client import client_for
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.s3 import BUCKET, S3Server, keep_away_from_aws
+from tests.support.s3 import BUCKET, S3Server, keep_away_from_aws
 
 LATENCY = 0.020
 BYTES_PER_SECOND = 50e6

@@ -28,7 +28,9 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
 import dist_ckpt
 from dist_ckpt import SaveSummary, ShardedTensor
-from dist_ckpt.engine.opening import open_checkpoint
+from dist_ckpt.commit.record import Format, new_folder_name
+from dist_ckpt.commit.rename import Transaction, write_common
+from dist_ckpt.loading.discover import open_checkpoint
 from dist_ckpt.memory import dtype_named
 from dist_ckpt.planning.layout import Layout
 from dist_ckpt.planning.plan import PlanOptions, RankPlan, plan_save
@@ -36,9 +38,7 @@ from dist_ckpt.planning.transport import pack_layout, unpack_layouts
 from dist_ckpt.planning.validation import merge_layouts
 from dist_ckpt.serialization.packing import write_archive
 from dist_ckpt.state.shards import LocalShards
-from dist_ckpt.storage.commit import Transaction, write_common
-from dist_ckpt.storage.record import Format, new_folder_name
-from dist_ckpt.storage.watch import Watch
+from dist_ckpt.storage.guard import StallGuard
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from dist_ckpt.strategies.torch_dist.framing import frame_for
 from dist_ckpt.strategies.torch_dist.index import DataFile, Item, block_size
@@ -157,14 +157,14 @@ def commit_and_open(
         for rank, (layout, plan) in enumerate(zip(layouts, plans, strict=True))
     ]
     with tempfile.TemporaryDirectory() as root:
-        watch = Watch(dist_ckpt.open_store(root), 600)
-        transaction = Transaction(watch.store, new_folder_name(), overwrite=True, metrics={})
-        transaction.begin()
-        folder = watch.store.within(transaction.folder)
+        guard = StallGuard(dist_ckpt.open_store(root), 600)
+        transaction = Transaction(guard.store, new_folder_name(), overwrite=True, metrics={})
+        transaction.claim()
+        folder = guard.store.within(transaction.folder)
         summary = SaveSummary(folder, transaction.folder, plans[0].tensors, receipts)
         common = write_common(folder, lambda file: write_archive(file, {}), 0)
         _, committing = timed(
-            lambda: transaction.commit(
+            lambda: transaction.prepare(
                 Format(strategy.backend, strategy.version),
                 strategy.build_index(summary),
                 common,
@@ -173,7 +173,7 @@ def commit_and_open(
             )
         )
         strict = dist_ckpt.StrictHandling.RAISE_UNEXPECTED
-        _, opening = timed(lambda: open_checkpoint(watch).matcher.match(layouts[-1], strict))
+        _, opening = timed(lambda: open_checkpoint(guard).matcher.match(layouts[-1], strict))
         return {
             "commit (s)": committing,
             "files": sum(map(len, receipts)),

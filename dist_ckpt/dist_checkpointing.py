@@ -1,7 +1,6 @@
 """The whole public API, under the name that Megatron-Core gives its own."""
 
 from .adapters.per_rank import PerRank, RandomState
-from .api.browsing import OpenCheckpoint, StoredFile, open_checkpoint
 from .api.load import load
 from .api.local import (
     check_is_distributed_checkpoint,
@@ -13,12 +12,12 @@ from .api.local import (
     validate_against_checkpoint,
     validate_sharding_integrity,
 )
+from .api.opened import OpenCheckpoint, StoredFile, open_checkpoint
+from .api.queue import AsyncCallsQueue
 from .api.removal import remove_sharded_tensors
+from .api.request import AsyncRequest
 from .api.save import save
 from .api.writer import AsyncSaveHandle, FileSystemAsyncWriter, async_save
-from .asynchronous.queue import AsyncCallsQueue
-from .asynchronous.request import AsyncRequest
-from .engine.reporting import CheckpointStats
 from .errors import (
     CheckpointCorruptError,
     CheckpointExistsError,
@@ -31,8 +30,7 @@ from .errors import (
 )
 from .geometry import Box
 from .planning.layout import TensorInfo
-from .planning.request import StrictHandling
-from .plugins.delivery import TensorRead
+from .planning.matching import StrictHandling
 from .plugins.reading import (
     CheckpointReader,
     ForeignReader,
@@ -41,7 +39,9 @@ from .plugins.reading import (
     ReadJob,
 )
 from .plugins.registry import StrategyAction, get_default_strategy, register_default_strategy
+from .plugins.tensor_read import TensorRead
 from .plugins.writing import Chunk, SaveShardedStrategy, SaveSummary, TensorChunk, WriteJob
+from .reporting import CheckpointStats
 from .serialization.placeholder import Placeholder
 from .state.leaves import (
     LocalNonpersistentObject,

@@ -2,9 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.ranks import Ranks
-from tests.s3 import keep_away_from_aws, s3  # noqa: F401
-from tests.s3_proxy import proxy  # noqa: F401
+from tests.support.ranks import Ranks
+from tests.support.s3 import keep_away_from_aws, s3  # noqa: F401
+from tests.support.s3_proxy import proxy  # noqa: F401
 
 keep_away_from_aws()
 

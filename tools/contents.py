@@ -32,7 +32,7 @@ def float_dtype(given: str | torch.dtype) -> torch.dtype:
     return dtype
 
 
-class Contents:
+class ConversionPlan:
     """All mappings go by the source's keys."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dist_ckpt import Box, CheckpointingException
 
-from .contents import Contents, float_dtype
+from .contents import ConversionPlan, float_dtype
 from .destination import Destination
 from .locations import Location, StorageOptions, refuse_nesting, resolve
 from .safetensors_output import SUFFIX, write_safetensors
@@ -72,7 +72,7 @@ def convert(
     cast_to = None if dtype is None else float_dtype(dtype)
     resolved, notes = team.on_first(lambda: resolve(source, storage_options))
 
-    def prepare() -> tuple[Contents, Destination]:
+    def prepare() -> tuple[ConversionPlan, Destination]:
         place = Destination(
             destination,
             is_file=target == "torch" or (target == "safetensors" and suffix == SUFFIX),
@@ -82,7 +82,7 @@ def convert(
         )
         refuse_nesting(source, place.path, storage_options)
         opened = Source(resolved, piece_size(memory, resolved), storage_options)
-        contents = Contents(opened, Filter(include, exclude), rename or {}, cast_to)
+        contents = ConversionPlan(opened, Filter(include, exclude), rename or {}, cast_to)
         _refuse_empty(contents, target)
         return contents, place
 
@@ -111,7 +111,7 @@ def format_argument(given: str, formats: tuple[str, ...]) -> str:
     return name
 
 
-def _refuse_empty(contents: Contents, target: str) -> None:
+def _refuse_empty(contents: ConversionPlan, target: str) -> None:
     rest = [*contents.common, *contents.object_keys]
     if contents.keys or (rest and target != "safetensors"):
         return
@@ -124,7 +124,7 @@ def _refuse_empty(contents: Contents, target: str) -> None:
     raise CheckpointingException(f"The result would be empty: {cause}{way_out}")
 
 
-def _boxes(contents: Contents, key: str, target: str) -> list[Box]:
+def _boxes(contents: ConversionPlan, key: str, target: str) -> list[Box]:
     """The source's cuts suit the job that wrote it, so they stay. Zarr's are too fine for that."""
     source = contents.source
     keep = target == "torch_dist" and source.checkpoint.backend != "zarr"

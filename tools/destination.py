@@ -14,8 +14,8 @@ from dist_ckpt import (
     open_store,
 )
 
-from .companions import is_save_folder
 from .locations import Location, StorageOptions, canonical, is_remote, open_file
+from .sidecars import is_save_folder
 from .source import Source
 from .wording import some_of
 

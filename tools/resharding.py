@@ -13,7 +13,7 @@ import numpy as np
 
 from dist_ckpt import Box, CheckpointingException, CheckpointLayoutError
 
-from .contents import Contents
+from .contents import ConversionPlan
 from .conversion import format_argument
 from .destination import Destination
 from .layout import Layout, parse_layout, read_layout
@@ -85,7 +85,7 @@ def reshard(
         raise CheckpointingException("Give a destination, or --dry-run")
     resolved, notes = team.on_first(lambda: resolve(source, storage_options))
 
-    def prepare() -> tuple[Layout, Contents, dict[str, _Cuts], Destination | None]:
+    def prepare() -> tuple[Layout, ConversionPlan, dict[str, _Cuts], Destination | None]:
         place = None
         if destination is not None:
             place = Destination(
@@ -104,7 +104,7 @@ def reshard(
         else:
             wanted = read_layout(layout, storage_options)
         opened = Source(resolved, piece_size(memory, resolved), storage_options)
-        contents = Contents(opened, Filter((), ()), {}, None)
+        contents = ConversionPlan(opened, Filter((), ()), {}, None)
         return wanted, contents, _plan(wanted, opened, lenient=layout is None), place
 
     wanted, contents, plan, place = team.each(prepare)

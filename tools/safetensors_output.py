@@ -13,10 +13,10 @@ from typing import Any
 
 from dist_ckpt import CheckpointingException, CheckpointLayoutError, Store
 
-from .companions import Companions
-from .contents import Contents
+from .contents import ConversionPlan
 from .destination import Destination
 from .selection import array_key
+from .sidecars import SidecarFiles
 from .source import Meter, Progress, name_of
 from .staging import Staging
 from .team import Team
@@ -47,14 +47,18 @@ _CODES = {
 
 
 def write_safetensors(
-    contents: Contents, destination: Destination, shard_bytes: int, team: Team, progress: Progress
+    contents: ConversionPlan,
+    destination: Destination,
+    shard_bytes: int,
+    team: Team,
+    progress: Progress,
 ) -> list[str]:
     """Returns what was left out."""
     _check_storable(contents)
     store, source = destination.store, contents.source
     groups = [contents.keys] if destination.file else _group(contents, shard_bytes)
     staging = Staging(store, destination.file, lambda: _in_use(store))
-    companions = team.each(lambda: Companions(source, contents.cast_to))
+    sidecars = team.each(lambda: SidecarFiles(source, contents.cast_to))
     metadata = _metadata(contents)
 
     def prepare() -> tuple[list[str], list[str]]:
@@ -83,7 +87,7 @@ def write_safetensors(
             index = _index(contents, names, groups)
             staging.write(_INDEX, [index], len(index))
         if not destination.file:
-            companions.publish(staging)
+            sidecars.publish(staging)
         for name in names:
             staging.publish(name, large=True)
         if len(names) > 1:
@@ -92,13 +96,13 @@ def write_safetensors(
 
     names, replaced = team.on_first(prepare)
     with staging.running(team, [] if destination.file else [*names, *replaced, _INDEX]):
-        team.on_first(lambda: None if destination.file else companions.draft(staging))
+        team.on_first(lambda: None if destination.file else sidecars.draft(staging))
         team.on_all(write)
         team.on_first(publish)
-    return _left_out(contents, metadata) + companions.left_out(travel=not destination.file)
+    return _left_out(contents, metadata) + sidecars.left_out(travel=not destination.file)
 
 
-def _check_storable(contents: Contents) -> None:
+def _check_storable(contents: ConversionPlan) -> None:
     refused = [
         f"{key!r} ({name_of(dtype)})"
         for key, dtype in contents.dtypes.items()
@@ -112,7 +116,7 @@ def _check_storable(contents: Contents) -> None:
         )
 
 
-def _group(contents: Contents, shard_bytes: int) -> list[list[str]]:
+def _group(contents: ConversionPlan, shard_bytes: int) -> list[list[str]]:
     groups: list[list[str]] = [[]]
     used = 0
     for key in contents.keys:
@@ -153,14 +157,14 @@ def _in_use(store: Store) -> list[str]:
     return [_SINGLE] if store.size(_SINGLE) is not None else [_INDEX, *_indexed(store)]
 
 
-def _metadata(contents: Contents) -> dict[str, str]:
+def _metadata(contents: ConversionPlan) -> dict[str, str]:
     """The content metadata, if it is all text."""
     stored = contents.common.get(_CONTENT_METADATA)
     fits = isinstance(stored, dict) and all(type(x) is str for pair in stored.items() for x in pair)
     return dict(stored or {}) if fits else {}
 
 
-def _header(contents: Contents, keys: Sequence[str], metadata: dict[str, str]) -> bytes:
+def _header(contents: ConversionPlan, keys: Sequence[str], metadata: dict[str, str]) -> bytes:
     entries: dict[str, Any] = {_METADATA: {"format": "pt", **metadata}}
     end = 0
     for key in keys:
@@ -175,7 +179,9 @@ def _header(contents: Contents, keys: Sequence[str], metadata: dict[str, str]) -
     return len(text).to_bytes(8, "little") + text
 
 
-def _index(contents: Contents, names: Sequence[str], groups: Sequence[Sequence[str]]) -> bytes:
+def _index(
+    contents: ConversionPlan, names: Sequence[str], groups: Sequence[Sequence[str]]
+) -> bytes:
     pairs = zip(names, groups, strict=True)
     index = {
         "metadata": {"total_size": sum(map(contents.nbytes, contents.keys))},
@@ -184,7 +190,7 @@ def _index(contents: Contents, names: Sequence[str], groups: Sequence[Sequence[s
     return json.dumps(index, indent=2).encode() + b"\n"
 
 
-def _left_out(contents: Contents, metadata: dict[str, str]) -> list[str]:
+def _left_out(contents: ConversionPlan, metadata: dict[str, str]) -> list[str]:
     common = [key for key in contents.common if not (metadata and key == _CONTENT_METADATA)]
     objects = dict.fromkeys(map(array_key, contents.object_keys))
     return [

@@ -15,10 +15,10 @@ from dist_ckpt.state.notes import NOTES
 # In a checkout, mypy knows that package only as `strategies`.
 from dist_ckpt.strategies import torch_dist, zarr  # type: ignore[import-not-found]
 
-from .companions import Companions
-from .contents import Contents
+from .contents import ConversionPlan
 from .destination import Destination
 from .selection import array_key
+from .sidecars import SidecarFiles
 from .source import Meter, Piece, Progress
 from .staging import Staging
 from .team import Team
@@ -32,7 +32,7 @@ _LARGEST_ZARR_CHUNK = 4 << 20
 
 
 def write_sharded(
-    contents: Contents,
+    contents: ConversionPlan,
     boxes: Mapping[str, Sequence[Box]],
     backend: str,
     destination: Destination,
@@ -42,13 +42,13 @@ def write_sharded(
 ) -> list[str]:
     """Store each tensor in the given boxes. Returns what was left out."""
     source, staging = contents.source, Staging(destination.store)
-    companions = team.each(lambda: Companions(source, contents.cast_to))
+    sidecars = team.each(lambda: SidecarFiles(source, contents.cast_to))
     team.on_first(lambda: check_destination(contents, destination))
     state = team.each(lambda: _state(contents, boxes, team, progress))
     if notes := contents.notes.renamed(contents.names):
         state[NOTES] = notes
     with staging.running(team):
-        team.on_first(lambda: companions.draft(staging))
+        team.on_first(lambda: sidecars.draft(staging))
         save(
             state,
             destination.address,
@@ -61,16 +61,16 @@ def write_sharded(
             storage_options=destination.storage_options,
             preprocess_common_before_consistancy_check=lambda _: {},  # All ranks read the same.
         )
-        team.on_first(lambda: companions.publish(staging))
+        team.on_first(lambda: sidecars.publish(staging))
     nesting = contents.nesting_lost(contents.sharded_keys)
     left_out = nesting + contents.notes.lost(contents.names, carried=True)
-    left_out += companions.left_out(travel=True)
+    left_out += sidecars.left_out(travel=True)
     if source.checkpoint.backend == "torch_dist" and nesting and contents.common:
         left_out.append("DCP's items for plain values; dcp.load cannot read them from common.pt")
     return left_out
 
 
-def check_destination(contents: Contents, destination: Destination) -> None:
+def check_destination(contents: ConversionPlan, destination: Destination) -> None:
     destination.check(FORMATS, Staging(destination.store).leftovers())
     destination.spare(contents.source, [".metadata", "common.pt", "metadata.json"])
 
@@ -87,7 +87,7 @@ def _strategy(backend: str, piece_bytes: int) -> SaveShardedStrategy:
 
 
 def _state(
-    contents: Contents, boxes: Mapping[str, Sequence[Box]], team: Team, progress: Progress
+    contents: ConversionPlan, boxes: Mapping[str, Sequence[Box]], team: Team, progress: Progress
 ) -> dict[object, object]:
     source, names = contents.source, contents.names
     chunks = [
@@ -116,7 +116,7 @@ def _state(
 class _Feeder:
     """Gives writer threads what they ask for. Each goes through a run of the chunks in order."""
 
-    def __init__(self, contents: Contents, chunks: Sequence[Piece], meter: Meter) -> None:
+    def __init__(self, contents: ConversionPlan, chunks: Sequence[Piece], meter: Meter) -> None:
         self._contents, self._source, self._meter = contents, contents.source, meter
         counts: dict[str, int] = defaultdict(int)
         for key, _ in chunks:

@@ -17,11 +17,11 @@ from typing import IO, Any, cast
 
 import torch
 
-from .companions import Companions
-from .contents import Contents
+from .contents import ConversionPlan
 from .destination import Destination
 from .nested import put
 from .plain import Simplifier
+from .sidecars import SidecarFiles
 from .source import Meter, Progress, memory_of
 from .staging import Staging
 from .wording import some_of
@@ -54,7 +54,9 @@ class _Storage:
     elements: int
 
 
-def write_torch(contents: Contents, destination: Destination, progress: Progress) -> list[str]:
+def write_torch(
+    contents: ConversionPlan, destination: Destination, progress: Progress
+) -> list[str]:
     """Returns what was left out, or stored as something else."""
     staging = Staging(destination.store, destination.file)
     destination.check(())
@@ -83,14 +85,14 @@ def write_torch(contents: Contents, destination: Destination, progress: Progress
     by_type = defaultdict(list)
     for name, kind in changed.items():
         by_type[kind].append(name)
-    lost = contents.records_lost() + Companions(contents.source, None).left_out(travel=False)
+    lost = contents.records_lost() + SidecarFiles(contents.source, None).left_out(travel=False)
     return [
         f"The type {kind}, which torch.load refuses; stored as plain data at {some_of(names, 3)}"
         for kind, names in by_type.items()
     ] + lost
 
 
-def _nested_state(contents: Contents) -> tuple[dict[Any, Any], dict[str, str]]:
+def _nested_state(contents: ConversionPlan) -> tuple[dict[Any, Any], dict[str, str]]:
     simplifier = Simplifier(contents.source.path)
     state = simplifier.simplify(contents.common)
     for name, value in contents.source.read_objects(contents.object_keys).items():
@@ -102,7 +104,7 @@ def _nested_state(contents: Contents) -> tuple[dict[Any, Any], dict[str, str]]:
 
 
 class _Pickler(pickle._Pickler):  # Only the Python one lets us choose how bytes are written.
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: ConversionPlan) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=2)
         self.tensors: list[torch.Tensor] = []  # Those that were within objects and common state.

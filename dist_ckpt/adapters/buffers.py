@@ -16,9 +16,9 @@ from ..memory import dtype_name, tensor_bytes, why_not_dense
 from ..serialization.fingerprint import digest
 from ..state.notes import BUFFERS
 from ..subclasses import PLAIN_TYPES
+from .load_context import LoadContext
 from .placed import local_part
 from .recording import Recording
-from .stored import Stored
 
 _SAMPLES = 251  # A prime, so that they do not all fall in one column.
 
@@ -31,7 +31,7 @@ def note_unstored_buffers(recording: Recording, buffers: Mapping[str, torch.Tens
 
 
 def warn_of_unfilled_buffers(
-    stored: Stored, buffers: Mapping[str, torch.Tensor], members: Iterable[nn.Module]
+    stored: LoadContext, buffers: Mapping[str, torch.Tensor], members: Iterable[nn.Module]
 ) -> None:
     if not buffers:
         return

@@ -25,14 +25,14 @@ from ..subclasses import (
 )
 from .blocks import can_be_joined, inner_box, inner_placed, shard_key
 from .contexts import stored_context
+from .load_context import LoadContext, Unread
 from .placed import Placed, own_shards, place, spread_like
-from .stored import Stored, Unread
 
 _SAME_LAYOUT = "load it under the layout that saved it"
 
 
 def request(
-    stored: Stored, key: str, tensor: Any, copies: Copies = Copies.EQUAL
+    stored: LoadContext, key: str, tensor: Any, copies: Copies = Copies.EQUAL
 ) -> list[InferredShard]:
     """The leaves that fill `tensor` in place. Raises if they could not give it the stored value."""
     stored.taken.add(key)
@@ -45,7 +45,9 @@ def request(
     return _request(stored, *_own_shard(stored, key, placed))
 
 
-def allocate(stored: Stored, key: str, like: Any = None, dtype: torch.dtype | None = None) -> Any:
+def allocate(
+    stored: LoadContext, key: str, like: Any = None, dtype: torch.dtype | None = None
+) -> Any:
     """A new tensor of the stored kind. It is laid out as `like`, or else whole on the CPU."""
     info = stored.unread(key).info
     if like is None and not info.dtype:
@@ -61,7 +63,7 @@ def allocate(stored: Stored, key: str, like: Any = None, dtype: torch.dtype | No
     return spread_like(like, local) if is_dtensor(like) else local
 
 
-def with_foreign_tensors(stored: Stored, path: Path, value: Any) -> Any:
+def with_foreign_tensors(stored: LoadContext, path: Path, value: Any) -> Any:
     """A fresh object's state, with leaves for the tensors that it lacks or has in another size.
 
     Ours come with the common state, but other libraries store each tensor under a key.
@@ -88,12 +90,12 @@ def with_foreign_tensors(stored: Stored, path: Path, value: Any) -> Any:
     return with_values(value, new)
 
 
-def _expand_new(stored: Stored, key: str, *_: Any) -> Expansion:
+def _expand_new(stored: LoadContext, key: str, *_: Any) -> Expansion:
     tensor = allocate(stored, key)
     return Expansion(request(stored, key, tensor, Copies.FIRST), lambda _: tensor)
 
 
-def _own_shard(stored: Stored, key: str, placed: Placed) -> tuple[str, Placed]:
+def _own_shard(stored: LoadContext, key: str, placed: Placed) -> tuple[str, Placed]:
     """This rank's shard as a tensor by itself, if it is stored so."""
     if key not in stored.shards_apart or stored.unread(key).info.dtype:
         return key, placed
@@ -103,7 +105,7 @@ def _own_shard(stored: Stored, key: str, placed: Placed) -> tuple[str, Placed]:
     return shard_key(key, placed), alone if placed.pieces else alone._replace(pieces=())
 
 
-def _request(stored: Stored, key: str, placed: Placed) -> list[InferredShard]:
+def _request(stored: LoadContext, key: str, placed: Placed) -> list[InferredShard]:
     local, form = placed.local, stored.form(key)
     if not placed.pieces and key not in stored.source.tensors:
         return []
@@ -134,7 +136,7 @@ def _request(stored: Stored, key: str, placed: Placed) -> list[InferredShard]:
 
 
 def _inner_region(
-    stored: Stored, key: str, form: dict[str, Any], name: str, placed: Placed, kind: type
+    stored: LoadContext, key: str, form: dict[str, Any], name: str, placed: Placed, kind: type
 ) -> tuple[Shape, Box]:
     if placed.shape != form["shape"]:
         raise CheckpointLayoutError(
@@ -149,7 +151,7 @@ def _inner_region(
     )
 
 
-def _match_settings(stored: Stored, key: str, form: dict[str, Any], local: Any) -> None:
+def _match_settings(stored: LoadContext, key: str, form: dict[str, Any], local: Any) -> None:
     """A context may hold values too, such as a scale."""
     inner, context = flatten(local)
     is_same_shard = tuple(local.shape) == form["local_shape"]
@@ -171,7 +173,7 @@ def _match_settings(stored: Stored, key: str, form: dict[str, Any], local: Any) 
     stored.before_restoring.append(lambda: vars(local).update(vars(rebuilt)))
 
 
-def _new(stored: Stored, key: str, placed: Placed, dtype: torch.dtype | None) -> torch.Tensor:
+def _new(stored: LoadContext, key: str, placed: Placed, dtype: torch.dtype | None) -> torch.Tensor:
     like, form = placed.local, stored.form(key)
     sizes = tuple(like.shape)
     if not (form and "inner" in form and placed.pieces):
@@ -217,7 +219,7 @@ def _check_takes_plain_values(key: str, local: Any) -> None:
         ) from error
 
 
-def _cannot_reshard(stored: Stored, key: str) -> CheckpointLayoutError:
+def _cannot_reshard(stored: LoadContext, key: str) -> CheckpointLayoutError:
     return CheckpointLayoutError(
         f"{key!r} is stored in shards that cannot be cut or joined, such as "
         f"{stored.shards_apart[key]!r}; {_SAME_LAYOUT}"

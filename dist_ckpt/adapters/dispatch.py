@@ -27,6 +27,7 @@ from ..state.tree import (
 from ..state.values import with_values
 from ..subclasses import PLAIN_TYPES, has_inner_tensors, plain_view
 from .destinations import request, with_foreign_tensors
+from .load_context import LoadContext, Need
 from .module_loading import exact_copies
 from .modules import ModuleAdapter
 from .optimizer_loading import OptimizerLoad
@@ -41,7 +42,6 @@ from .parameters import (
 from .per_rank import PerRank, expand_per_rank
 from .recording import Recording, Stage
 from .schedulers import fitted_state, is_scheduler
-from .stored import Need, Stored
 from .stored_optimizer import stage_values, stored_optimizer
 from .wrappers import Wrapped, fits, unwrap
 
@@ -49,7 +49,7 @@ from .wrappers import Wrapped, fits, unwrap
 class _Adapters:
     """Serves one save or one load of one state dict."""
 
-    def __init__(self, state: Mapping[Any, Any], stored: Stored | None) -> None:
+    def __init__(self, state: Mapping[Any, Any], stored: LoadContext | None) -> None:
         self._state, self._stored = state, stored
 
     @cached_property
@@ -133,7 +133,7 @@ class SaveAdapters(_Adapters):
 class LoadAdapters(_Adapters):
     is_loading = True
 
-    def __init__(self, state: Mapping[Any, Any], stored: Stored) -> None:
+    def __init__(self, state: Mapping[Any, Any], stored: LoadContext) -> None:
         super().__init__(state, stored)
         self.stored = stored
         self._optimizers: dict[int, OptimizerLoad] = {}  # By id.

@@ -17,10 +17,10 @@ from ..state.tree import ABSENT, LEAVES, Expansion, Path, is_dtensor, key_of
 from ..subclasses import PLAIN_TYPES, memory_of, unreachable
 from .buffers import note_unstored_buffers, warn_of_unfilled_buffers
 from .destinations import allocate, request, with_foreign_tensors
+from .load_context import LoadContext
 from .module_loading import customizes_loading, exact_copies, load_module
 from .placed import local_part
 from .recording import Recording
-from .stored import Stored
 
 _WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module"}
 _EXTRA_STATE = "_extra_state"
@@ -31,7 +31,7 @@ def without_wrapper_attributes(name: str) -> str:
 
 
 class ModuleAdapter:
-    def __init__(self, module: nn.Module, path: Path, stored: Stored | None) -> None:
+    def __init__(self, module: nn.Module, path: Path, stored: LoadContext | None) -> None:
         self.path = path
         self._module, self._stored = module, stored
         self._replicators: list[str] = []
@@ -102,7 +102,7 @@ class ModuleAdapter:
         note_unstored_buffers(recording, self._unstored_buffers())
         return product
 
-    def for_loading(self, stored: Stored) -> Expansion:
+    def for_loading(self, stored: LoadContext) -> Expansion:
         state = self.state_dict()
         leaves: list[Any] = []
         product: dict[str, Any] = {LEAVES: leaves}
@@ -144,14 +144,14 @@ class ModuleAdapter:
 
         return Expansion(product, restore)
 
-    def check_unstored_buffers(self, stored: Stored) -> None:
+    def check_unstored_buffers(self, stored: LoadContext) -> None:
         warn_of_unfilled_buffers(stored, self._unstored_buffers(), self._members.values())
 
     def stored_key(self, names: list[str]) -> str | None:
         """That of the first of a parameter's names that the checkpoint has."""
         return next(filter(None, map(self._find, names)), None)
 
-    def stored_names(self, stored: Stored, name: str) -> list[str]:
+    def stored_names(self, stored: LoadContext, name: str) -> list[str]:
         """The other names that a parameter had, by which it was tied for saving."""
         key = stored.ties.get(self._prefix + name, "")
         return [key.removeprefix(self._prefix)] if key.startswith(self._prefix) and key else []
@@ -171,7 +171,7 @@ class ModuleAdapter:
             return name
         return firsts.setdefault((id(parameter), memory_of(value)), name)
 
-    def _is_resized(self, stored: Stored, key: str, original: str, value: Any) -> bool:
+    def _is_resized(self, stored: LoadContext, key: str, original: str, value: Any) -> bool:
         """Whether the module will take the stored shape, as an observer of quantization does."""
         if nn.parameter.is_lazy(value):
             return stored.info(key) is not None
@@ -186,7 +186,7 @@ class ModuleAdapter:
         prefixes = {".".join(steps[:count]) for count in range(len(steps))}
         return any(prefix in self._customized for prefix in prefixes)
 
-    def _check_unchanged(self, stored: Stored, key: str, value: Any) -> None:
+    def _check_unchanged(self, stored: LoadContext, key: str, value: Any) -> None:
         """For an entry that a module reports but cannot take, as 4-bit bitsandbytes does."""
         if stored.info(key) is None:
             stored.note_absent(key)

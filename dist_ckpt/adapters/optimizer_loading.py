@@ -18,6 +18,7 @@ from ..state.tree import ABSENT, Path, follow, is_dtensor, key_of, mapped
 from ..state.values import with_values
 from ..subclasses import PLAIN_TYPES
 from .destinations import allocate, request
+from .load_context import LoadContext, Unread
 from .modules import without_wrapper_attributes
 from .nested_state import lift_tensors, lower_tensors
 from .optimizer_saving import GROUPS, UNOWNED
@@ -33,7 +34,6 @@ from .parameters import (
 )
 from .placed import empty_dtensor, local_part, sharded_like
 from .recording import Label, Stage, stage_id
-from .stored import Stored, Unread
 from .stored_optimizer import as_unread, stage_values
 
 
@@ -45,7 +45,7 @@ class OptimizerLoad:
 
     def __init__(
         self,
-        stored: Stored,
+        stored: LoadContext,
         path: Path,
         optimizer: Any,
         current: dict[str, Any],

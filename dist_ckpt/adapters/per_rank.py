@@ -13,7 +13,7 @@ from ..errors import CheckpointingException, CheckpointLayoutError
 from ..planning.layout import parse_object_name
 from ..state.leaves import ShardedObject
 from ..state.tree import ABSENT, Expansion
-from .stored import Stored
+from .load_context import LoadContext
 
 
 class PerRank:
@@ -77,7 +77,7 @@ class RandomState:
 
 
 def expand_per_rank(
-    wrapper: PerRank, key: str, rank: int, size: int, stored: Stored | None
+    wrapper: PerRank, key: str, rank: int, size: int, stored: LoadContext | None
 ) -> Expansion:
     def restore(state: Any) -> PerRank:
         if state is not ABSENT:

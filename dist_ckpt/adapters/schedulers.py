@@ -10,9 +10,9 @@ import torch
 from ..errors import CheckpointLayoutError
 from ..serialization.fingerprint import fingerprint
 from ..state.tree import Path, follow, key_of, mapped
+from .load_context import LoadContext
 from .optimizer_loading import OptimizerLoad, choose_stage_value
 from .recording import Label, Stage
-from .stored import Stored
 from .stored_optimizer import StageValue
 
 _PER_GROUP = ("lr", "lrs", "lr_lambdas", "momentums", "base_values")
@@ -29,7 +29,7 @@ def is_scheduler(value: object) -> bool:
 
 
 def fitted_state(
-    stored: Stored,
+    stored: LoadContext,
     path: Path,
     values: Sequence[StageValue],
     current: Any,

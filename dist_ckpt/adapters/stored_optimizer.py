@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ..state.notes import STAGES
 from ..state.tree import ABSENT, Path, follow, key_of
+from .load_context import LoadContext, Unread, referred_key
 from .nested_state import lift_tensors
 from .optimizer_saving import GROUPS, UNOWNED
 from .recording import Label, Stage
-from .stored import Stored, Unread, referred_key
 
 
 class StageValue(NamedTuple):
@@ -18,7 +18,7 @@ class StageValue(NamedTuple):
     value: Any
 
 
-def stage_values(stored: Stored, path: Path) -> list[StageValue]:
+def stage_values(stored: LoadContext, path: Path) -> list[StageValue]:
     """What each pipeline stage saved at a path."""
     if noted := stored.notes.get(STAGES, {}).get(path):
         return [StageValue(*entry) for entry in noted]
@@ -26,7 +26,9 @@ def stage_values(stored: Stored, path: Path) -> list[StageValue]:
     return [] if value is ABSENT else [StageValue(None, value)]
 
 
-def stored_optimizer(stored: Stored, path: Path, names: Collection[str] = ()) -> dict[str, Any]:
+def stored_optimizer(
+    stored: LoadContext, path: Path, names: Collection[str] = ()
+) -> dict[str, Any]:
     """Its state dict by label, with the groups of all stages, and an `Unread` for each tensor.
 
     `names` are those of the parameters, for a checkpoint whose groups do not list them.
@@ -75,7 +77,7 @@ def by_label(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"state": owned, UNOWNED: {k: v for k, v in entries.items() if k not in labels}}
 
 
-def as_unread(stored: Stored, value: Any) -> Unread | None:
+def as_unread(stored: LoadContext, value: Any) -> Unread | None:
     if (key := referred_key(value)) is not None:
         return stored.unread(key)
     return value if isinstance(value, Unread) else None

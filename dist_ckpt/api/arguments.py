@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from ..engine.pending import any_pending, finalize_pending
+from ..distributed.communicator import channel_for
 from ..errors import CheckpointingException
-from ..ranks.channel import channel_for
+from ..saving.pending import any_pending, finalize_pending
 from ..storage.location import Location, StorageOptions, open_store
 
 if TYPE_CHECKING:

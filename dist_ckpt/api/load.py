@@ -6,22 +6,17 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..engine.filling import DEFAULT_MEMORY_BUDGET
-from ..engine.loading import Load, LoadOptions
-from ..engine.reporting import (
-    StatsCallback,
-    issue_warnings,
-    log,
-    report_stats,
-)
+from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
 from ..errors import abridge
-from ..planning.request import LOGGING, RETURNING, StrictHandling, parse_strict
+from ..loading.fill import DEFAULT_MEMORY_BUDGET
+from ..loading.load import Load, LoadOptions
+from ..planning.matching import LOGGING, RETURNING, StrictHandling, parse_strict
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import StrategyName
-from ..ranks.operation import DEFAULT_TIMEOUT, Operation
+from ..reporting import StatsCallback, issue_warnings, log, report_stats
 from ..state.restoring import LiveState
 from ..storage.location import Location, StorageOptions
-from ..storage.urls import shown
+from ..storage.urls import redact_url
 from .arguments import chosen_strategy, finalize_saves_to, paused_gc, positive_int
 
 if TYPE_CHECKING:
@@ -90,7 +85,7 @@ def load(
         )
 
     finalize_saves_to(checkpoint_dir, storage_options, process_group)
-    with Operation(process_group, f"load {shown(checkpoint_dir)}", timeout) as operation:
+    with CollectiveCall(process_group, f"load {redact_url(checkpoint_dir)}", timeout) as operation:
         steps = Load(operation)
         result = steps.run(sharded_state_dict, options)
     report_stats(steps.stats(), on_stats)

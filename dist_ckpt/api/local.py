@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..engine import opening
-from ..engine.contents import CONTENT_METADATA
+from ..commit.record import DCP_METADATA
+from ..distributed.rounds import DEFAULT_TIMEOUT
 from ..errors import (
     CheckpointingException,
     CheckpointNotFoundError,
@@ -19,27 +19,27 @@ from ..errors import (
     abridge,
     public_type,
 )
+from ..loading import discover
 from ..memory import dtype_named
 from ..planning.layout import Layout
-from ..planning.request import StrictHandling, parse_strict
+from ..planning.matching import StrictHandling, parse_strict
 from ..planning.validation import merge_layouts
 from ..planning.writers import tensor_catalog
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import StrategyName
-from ..ranks.operation import DEFAULT_TIMEOUT
+from ..saving.local_state import CONTENT_METADATA
 from ..state.leaves import ShardedObject, ShardedTensor, StateDict
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
+from ..storage.guard import StallGuard
 from ..storage.location import Location, StorageOptions, open_store
-from ..storage.record import METADATA
-from ..storage.watch import Watch
-from .browsing import OpenCheckpoint, open_checkpoint
+from .opened import OpenCheckpoint, open_checkpoint
 
 _Strategy = LoadShardedStrategy | StrategyName | None
 
 
-def watch_location(checkpoint_dir: Location, storage_options: StorageOptions) -> Watch:
-    return Watch(open_store(checkpoint_dir, storage_options), DEFAULT_TIMEOUT)
+def guard_location(checkpoint_dir: Location, storage_options: StorageOptions) -> StallGuard:
+    return StallGuard(open_store(checkpoint_dir, storage_options), DEFAULT_TIMEOUT)
 
 
 def check_is_distributed_checkpoint(
@@ -48,16 +48,16 @@ def check_is_distributed_checkpoint(
     """Whether the location holds a committed checkpoint. It need not be undamaged."""
     if not checkpoint_dir:
         return False
-    watch = watch_location(checkpoint_dir, storage_options)
+    guard = guard_location(checkpoint_dir, storage_options)
     try:
-        watch.run(lambda: opening.locate(watch.store, verify=False, distributed_only=True))
+        guard.run(lambda: discover.locate(guard.store, verify=False, distributed_only=True))
     except CheckpointNotFoundError:
         return False
     except (CheckpointStorageError, CheckpointTimeoutError):
         raise
     except CheckpointingException:
         # A caller who heard "no" would start from scratch, and save over what can be rescued.
-        return watch.store.size(METADATA) is not None
+        return guard.store.size(DCP_METADATA) is not None
     return True
 
 
@@ -152,13 +152,13 @@ def validate_against_checkpoint(
     mode, layouts = parse_strict(strict), _layouts(global_metadata)
     if validate_access_integrity:
         merge_layouts(layouts)
-    watch = watch_location(checkpoint_dir, storage_options)
-    checkpoint = opening.open_checkpoint(watch)
+    guard = guard_location(checkpoint_dir, storage_options)
+    checkpoint = discover.open_checkpoint(guard)
     matcher = checkpoint.matcher
     unexpected: set[str] = set()
     for rank, layout in enumerate(layouts):
         with _on_rank(rank):
-            _, own = watch.run(partial(checkpoint.serving, layout))
+            _, own = guard.run(partial(checkpoint.serving, layout))
             unexpected |= own.match(layout, mode).unexpected
     matcher.missing_keys(layouts, mode)
     return matcher.missing_keys(layouts, StrictHandling.RETURN_ALL), unexpected

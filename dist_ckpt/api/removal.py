@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from ..engine.contents import notes_member
-from ..engine.filling import DEFAULT_MEMORY_BUDGET
-from ..engine.opening import open_checkpoint
-from ..engine.pending import finalize_pending, pending_at
-from ..engine.publishing import Publisher
-from ..engine.reporting import issue_warnings
-from ..engine.share import Share
+from ..commit.record import OWNER_MEMBER, new_folder_name
 from ..errors import CheckpointingException
 from ..geometry import Box, split_by_volume
+from ..loading.discover import open_checkpoint
+from ..loading.fill import DEFAULT_MEMORY_BUDGET
 from ..memory import ShardMemory, allocate, dtype_named
 from ..planning.writers import MAX_CHUNK_BYTES
-from ..plugins.delivery import TensorRead
 from ..plugins.reading import CheckpointReader, ForeignReader, ObjectRead, ReadJob
 from ..plugins.registry import StrategyAction, get_default_strategy
+from ..plugins.tensor_read import TensorRead
 from ..plugins.writing import Chunk, TensorChunk
+from ..reporting import issue_warnings
+from ..saving.local_state import notes_member
+from ..saving.pending import finalize_pending, pending_at
+from ..saving.publisher import Publisher
+from ..saving.rank_write import RankWrite
 from ..serialization.decoding import Decoder
 from ..serialization.encoding import encode_as_loaded
 from ..state.notes import without_keys
 from ..storage.location import Location, StorageOptions
-from ..storage.record import OWNER_MEMBER, new_folder_name
-from .local import watch_location
+from .local import guard_location
 
 
 def remove_sharded_tensors(
@@ -35,35 +35,35 @@ def remove_sharded_tensors(
 
     The rest is copied, one chunk at a time, so it needs room for that copy until it ends.
     """
-    watch = watch_location(checkpoint_dir, storage_options)
-    finalize_pending(watch.store.path(), None)
-    if pending_at(watch.store.path()):
+    guard = guard_location(checkpoint_dir, storage_options)
+    finalize_pending(guard.store.path(), None)
+    if pending_at(guard.store.path()):
         raise CheckpointingException(
-            f"A save to {watch.store.path()} is pending, and this rank cannot finalize it alone; "
+            f"A save to {guard.store.path()} is pending, and this rank cannot finalize it alone; "
             "finalize it on all ranks first"
         )
-    checkpoint = open_checkpoint(watch)
+    checkpoint = open_checkpoint(guard)
     if folder := checkpoint.located.folder:
-        inner = f"{watch.store.address().rstrip('/')}/{folder}"
+        inner = f"{guard.store.address().rstrip('/')}/{folder}"
         remove_sharded_tensors(inner, key_prefix, storage_options=storage_options)
         return
     reader = checkpoint.reader
     if isinstance(reader, ForeignReader) and not reader.can_be_rewritten():
         raise CheckpointingException(
-            f"{watch.store.path()} is neither ours nor Megatron's torch_dist, and rewriting would "
+            f"{guard.store.path()} is neither ours nor Megatron's torch_dist, and rewriting would "
             "change how its writer reads it; load it and save what you need to another directory"
         )
     tensors = {key: info for key, info in reader.tensors.items() if not key.startswith(key_prefix)}
     objects = [ObjectRead(key) for key in reader.object_keys if not key.startswith(key_prefix)]
     if (len(tensors), len(objects)) == (len(reader.tensors), len(reader.object_keys)):
-        message = f"No key in {watch.store.path()} begins with {key_prefix!r}; nothing was removed"
+        message = f"No key in {guard.store.path()} begins with {key_prefix!r}; nothing was removed"
         issue_warnings([message])
         return
 
-    common = encode_as_loaded(watch.run(partial(checkpoint.read_common, Decoder(verify=True))))
-    kept = without_keys(watch.run(lambda: checkpoint.notes), key_prefix)
+    common = encode_as_loaded(guard.run(partial(checkpoint.read_common, Decoder(verify=True))))
+    kept = without_keys(guard.run(lambda: checkpoint.notes), key_prefix)
     notes = notes_member(kept, encode_as_loaded)
-    watch.run(partial(reader.read, ReadJob([], objects, True, DEFAULT_MEMORY_BUDGET)))
+    guard.run(partial(reader.read, ReadJob([], objects, True, DEFAULT_MEMORY_BUDGET)))
     object_chunks = [Chunk(read.key, len(data := read.take()), [data]) for read in objects]
     tensor_chunks = []
     for key, info in tensors.items():
@@ -76,14 +76,15 @@ def remove_sharded_tensors(
     [note] = strategy.plan(tensors, [[(chunk.key, chunk.box) for chunk in tensor_chunks]])
     record = checkpoint.located.record
     folder, metrics = new_folder_name(), record.metrics if record else {}
-    publisher = Publisher(watch, strategy, folder, overwrite=True, metrics=metrics)
+    publisher = Publisher(guard, strategy, folder, overwrite=True, metrics=metrics)
     try:
-        publisher.begin()
+        publisher.claim()
         members = common.members({OWNER_MEMBER: folder.encode()} | notes)
-        share = Share(strategy, folder, 0, tensor_chunks, object_chunks, members, note)
-        publisher.commit(tensors, [share.write(watch)])
+        share = RankWrite(strategy, folder, 0, tensor_chunks, object_chunks, members, note)
+        publisher.prepare(tensors, [share.write(guard)])
+        publisher.publish()
     finally:
-        publisher.end()
+        publisher.clean_up()
     issue_warnings(publisher.warnings)
 
 

@@ -7,20 +7,20 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..asynchronous.call import SaveCall
-from ..asynchronous.lifecycle import deferring_termination, track_call
-from ..asynchronous.request import AsyncRequest, request_for
-from ..asynchronous.snapshot import Snapshot
-from ..engine.contents import Contents
-from ..engine.reporting import StatsCallback
-from ..engine.saving import WRITING, Save, SaveOptions
+from ..background.job import SaveCall
+from ..background.lifecycle import deferring_termination, track_call
+from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
 from ..plugins.registry import StrategyName, resolve_save_strategy
 from ..plugins.writing import SaveShardedStrategy
-from ..ranks.operation import DEFAULT_TIMEOUT, Operation
+from ..reporting import StatsCallback
+from ..saving.local_state import LocalState
+from ..saving.prepare import WRITING, Save, SaveOptions
+from ..saving.staging import Snapshot
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions
-from ..storage.urls import shown
+from ..storage.urls import redact_url
 from .arguments import checked_metrics, chosen_strategy, finalize_saves_to, paused_gc, positive_int
+from .request import AsyncRequest, request_for
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -98,14 +98,16 @@ def save(
 
     if not async_sharded_save:
         finalize_saves_to(checkpoint_dir, storage_options, process_group)
-    steps = Save(Operation(process_group, f"save {shown(checkpoint_dir)}", timeout))
+    steps = Save(CollectiveCall(process_group, f"save {redact_url(checkpoint_dir)}", timeout))
     try:
         contents = steps.plan(sharded_state_dict, options)
         if async_sharded_save:
             return _stage(steps, contents)
         steps.claim()
         with steps.stopwatch.phase("committing"):
-            steps.operation.exchange(WRITING, partial(steps.write, contents), steps.publish)
+            steps.operation.gather_and_decide(
+                WRITING, partial(steps.write, contents), steps.publish
+            )
         steps.stopwatch.seconds["committing"] -= steps.stopwatch.seconds["writing"]
     except BaseException as error:
         steps.end(error)
@@ -115,7 +117,7 @@ def save(
     return None
 
 
-def _stage(steps: Save, contents: Contents) -> AsyncRequest:
+def _stage(steps: Save, contents: LocalState) -> AsyncRequest:
     taken: list[Snapshot] = []
     try:
         steps.claim(lambda: taken.append(Snapshot(steps, contents, steps.folder)))

@@ -9,16 +9,16 @@ from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, cast
 
-from ..asynchronous.call import SaveCall
-from ..asynchronous.queue import AsyncCallsQueue
-from ..asynchronous.request import AsyncRequest, save_call_of
-from ..engine.reporting import CheckpointStats, StatsCallback
+from ..background.job import SaveCall
+from ..distributed.communicator import channel_for
+from ..distributed.rounds import DEFAULT_TIMEOUT
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
-from ..ranks.channel import channel_for
-from ..ranks.operation import DEFAULT_TIMEOUT
+from ..reporting import CheckpointStats, StatsCallback
 from ..storage.location import Location
 from .arguments import positive_int
+from .queue import AsyncCallsQueue
+from .request import AsyncRequest, save_call_of
 from .save import save
 
 if TYPE_CHECKING:

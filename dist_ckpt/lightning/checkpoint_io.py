@@ -15,16 +15,16 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from torch import nn
 
-from ..api.browsing import open_checkpoint
 from ..api.load import load
+from ..api.opened import open_checkpoint
+from ..api.queue import AsyncCallsQueue
 from ..api.save import save
-from ..asynchronous.call import EXIT_GRACE_SECONDS
-from ..asynchronous.queue import AsyncCallsQueue
-from ..engine.reporting import CheckpointStats, StatsCallback, log
+from ..background.job import EXIT_GRACE_SECONDS
+from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall, parse_timeout
 from ..errors import CheckpointingException
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
-from ..ranks.operation import DEFAULT_TIMEOUT, Operation, parse_timeout
+from ..reporting import CheckpointStats, StatsCallback, log
 from ..storage.location import Location, StorageOptions
 from . import files
 from .layout import sharded_state
@@ -132,7 +132,7 @@ class DistCheckpointIO(CheckpointIO):
 
         # A name may hold a metric that differs between ranks. The first rank's counts.
         with self._begin(group) as operation:
-            target, stand_in = operation.exchange(
+            target, stand_in = operation.gather_and_decide(
                 "preparing to save", prepare, lambda p: (p[0], files.stand_in_for(p[0], options))
             )
         in_background = in_background and self.asynchronous and stand_in is None
@@ -173,8 +173,8 @@ class DistCheckpointIO(CheckpointIO):
         """After an exception: whether the other ranks have one too, or are stuck without us."""
         patience = min(parse_timeout(self._timeout), EXIT_GRACE_SECONDS)
         try:
-            with Operation(group, "stop after an exception", patience) as operation:
-                operation.run("stopping after an exception", lambda: None)
+            with CollectiveCall(group, "stop after an exception", patience) as operation:
+                operation.run_on_all("stopping after an exception", lambda: None)
         except CheckpointingException as error:
             log.warning("Not all ranks have stopped: %s", str(error).partition(". ")[0])
             return False
@@ -203,7 +203,7 @@ class DistCheckpointIO(CheckpointIO):
             made.append(Restoration(opened, module, operation.rank, operation.size, in_place))
 
         with self._begin(group) as operation:
-            operation.run("opening the checkpoint", work)
+            operation.run_on_all("opening the checkpoint", work)
         return made[0]
 
     def _load(self, path: str, group: dist.ProcessGroup | None, request: dict[str, Any]) -> None:
@@ -218,14 +218,16 @@ class DistCheckpointIO(CheckpointIO):
             share_reads=self._share_reads,
         )
 
-    def _begin(self, group: dist.ProcessGroup | None) -> Operation:
-        return Operation(group, "handle a Lightning checkpoint", self._timeout)
+    def _begin(self, group: dist.ProcessGroup | None) -> CollectiveCall:
+        return CollectiveCall(group, "handle a Lightning checkpoint", self._timeout)
 
     def _on_first_rank(
         self, group: dist.ProcessGroup | None, path: Location, work: Callable[[str], Result]
     ) -> Result:
         with self._begin(group) as operation:
-            return operation.exchange("examining", lambda: os.fspath(path), lambda p: work(p[0]))
+            return operation.gather_and_decide(
+                "examining", lambda: os.fspath(path), lambda p: work(p[0])
+            )
 
     def _finalize(self, finalize: Callable[[AsyncCallsQueue], object]) -> None:
         if self._queue is None:

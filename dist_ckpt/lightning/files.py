@@ -8,12 +8,12 @@ from pathlib import Path
 
 from fsspec.core import url_to_fs
 
-from ..api.local import check_is_distributed_checkpoint, watch_location
-from ..engine.reporting import log
+from ..api.local import check_is_distributed_checkpoint, guard_location
+from ..commit.record import DCP_METADATA, current_record, folder_time, save_folders
+from ..commit.rename import delete_saves, is_link
 from ..errors import CheckpointingException, CheckpointStorageError
-from ..storage.commit import delete_saves, is_link
+from ..reporting import log
 from ..storage.location import StorageOptions, open_store
-from ..storage.record import METADATA, current_record, folder_time, save_folders
 from ..storage.store import Store
 
 _LIGHTNINGS_OWN = "meta.pt"  # In the only kind of directory that Lightning itself reads.
@@ -23,18 +23,18 @@ def is_ours(path: str, options: StorageOptions) -> bool:
     """Whether we have saved there, or have begun to."""
     if path.startswith(("http://", "https://")):
         return False
-    watch = watch_location(path, options)
-    store = watch.store
+    guard = guard_location(path, options)
+    store = guard.store
 
     def is_ours_but_damaged() -> bool:
         return bool(save_folders(store)) and store.size(_LIGHTNINGS_OWN) is None
 
-    return watch.run(lambda: _holds_our_save(store) or is_ours_but_damaged())
+    return guard.run(lambda: _holds_our_save(store) or is_ours_but_damaged())
 
 
 def names_in(folder: str, options: StorageOptions) -> list[str]:
-    watch = watch_location(folder, options)
-    return watch.run(watch.store.list)
+    guard = guard_location(folder, options)
+    return guard.run(guard.store.list)
 
 
 def is_unfinished(path: str, options: StorageOptions) -> bool:
@@ -49,13 +49,13 @@ def is_unfinished(path: str, options: StorageOptions) -> bool:
 
 def saved_at(path: str, options: StorageOptions) -> float | None:
     """When the checkpoint there was saved, whoever wrote it; None if there is none."""
-    watch = watch_location(path, options)
+    guard = guard_location(path, options)
     # A directory has no time in a bucket, and on a disk an unfinished save changes it.
-    if is_ours(path, options) and (record := watch.run(lambda: current_record(watch.store))):
+    if is_ours(path, options) and (record := guard.run(lambda: current_record(guard.store))):
         return folder_time(record.folder).timestamp()
-    filesystem, name = url_to_fs(path, **(options or {}) if watch.store.is_remote else {})
-    if watch.store.is_remote and filesystem.isdir(name):
-        name = f"{name}/{METADATA}"
+    filesystem, name = url_to_fs(path, **(options or {}) if guard.store.is_remote else {})
+    if guard.store.is_remote and filesystem.isdir(name):
+        name = f"{name}/{DCP_METADATA}"
     if not filesystem.exists(name):
         return None
     modified: datetime = filesystem.modified(name)
@@ -90,8 +90,8 @@ def replace_with(stand_in: str, path: str) -> None:
 def delete(path: str, options: StorageOptions) -> None:
     """Delete the file or link, or our files in the directory. Training goes on if that fails."""
     folder, name = os.path.split(open_store(path, options).address().rstrip("/"))
-    watch = watch_location(folder, options)
-    store = watch.store
+    guard = guard_location(folder, options)
+    store = guard.store
 
     def work() -> None:
         if is_link(store, name) or store.size(name) is not None:
@@ -102,7 +102,7 @@ def delete(path: str, options: StorageOptions) -> None:
             log.warning("%s stays, since dist_ckpt did not write it", store.path(name))
 
     try:
-        watch.run(work)
+        guard.run(work)
     except CheckpointingException as error:
         log.warning("The old checkpoint %s stays: %s", store.path(name), error)
 
@@ -122,4 +122,4 @@ def _holds_our_save(store: Store) -> bool:
     if not save_folders(store):
         return False
     # A save that failed leaves its folder beside the other library's checkpoint that is there.
-    return store.size(METADATA) is None or current_record(store) is not None
+    return store.size(DCP_METADATA) is None or current_record(store) is not None

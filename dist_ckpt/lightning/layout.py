@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..adapters.dispatch import SaveAdapters
+from ..adapters.load_context import REFERENCE
 from ..adapters.modules import is_plain, without_wrapper_attributes
 from ..adapters.parameters import is_zero_redundancy
-from ..adapters.stored import REFERENCE
 from ..adapters.wrappers import fits
 from ..errors import CheckpointingException
 from ..planning.layout import Copies

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..adapters.destinations import allocate, request
 from ..adapters.dispatch import LoadAdapters
+from ..adapters.load_context import LoadContext, Unread, referred_key
 from ..adapters.module_loading import exact_copies, load_module
 from ..adapters.modules import without_wrapper_attributes
 from ..adapters.nested_state import lower_tensors
@@ -19,14 +20,13 @@ from ..adapters.optimizer_saving import GROUPS, UNOWNED
 from ..adapters.parameters import is_standard, load_on_this_rank
 from ..adapters.placed import local_part, sharded_like
 from ..adapters.schedulers import fitted_state
-from ..adapters.stored import Stored, Unread, referred_key
 from ..adapters.stored_optimizer import StageValue, by_label, stage_values, stored_optimizer
-from ..api.browsing import OpenCheckpoint
-from ..engine.own_values import entries_of_others, without_entries
-from ..engine.reporting import issue_warnings
+from ..api.opened import OpenCheckpoint
 from ..errors import CheckpointLayoutError, abridge
+from ..loading.own_values import entries_of_others, without_entries
 from ..memory import dtype_name, same_bits
 from ..planning.layout import Copies
+from ..reporting import issue_warnings
 from ..state.leaves import InferredShard
 from ..state.notes import VERSIONS
 from ..state.tree import LEAVES, Deferred, Expansion, Path, follow, is_dtensor, mapped
@@ -46,7 +46,7 @@ class Restoration:
     def __init__(
         self, opened: OpenCheckpoint, module: nn.Module | None, rank: int, size: int, in_place: bool
     ) -> None:
-        self._stored = stored = Stored(opened._source(), rank, size, tolerates_absence=True)
+        self._stored = stored = LoadContext(opened._source(), rank, size, tolerates_absence=True)
         stored.outline = opened.read_common()  # Hooks get its plain tensors as they are.
         self._adapters = LoadAdapters({}, stored)
         self._module = self._adapters.module(nn.Module() if module is None else module, (WEIGHTS,))

@@ -19,8 +19,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ..adapters.parameters import is_zero_redundancy, state_on_this_rank
-from ..engine.reporting import log
 from ..errors import CheckpointingException
+from ..reporting import log
 from ..state.tree import is_dtensor
 from ..storage.location import Location, StorageOptions
 from .checkpoint_io import DistCheckpointIO, alone

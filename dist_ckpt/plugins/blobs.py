@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
+from ..concurrency import run_parallel
 from ..errors import CheckpointCorruptError, parsing
 from ..storage.ranged import Extent, RangeReader, Slab
 from ..storage.store import Store
-from ..storage.watch import run_parallel
-from .delivery import TensorRead
 from .reading import ReadJob
 from .streams import Layer, open_stream, read_some, skip
+from .tensor_read import TensorRead
 from .views import View
 
 _IDLE_CURSORS = 8

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from ..commit.record import DCP_METADATA
 from ..errors import CheckpointCorruptError, CheckpointingException
 from ..geometry import Box
 from ..planning.layout import TensorInfo
-from ..storage.record import METADATA
 from ..storage.store import Bytes, Store
 
 if TYPE_CHECKING:
     from ..serialization.decoding import Decoder
-    from .delivery import TensorRead
+    from .tensor_read import TensorRead
 
 DEFAULT_MEMORY_BUDGET = 64 << 20
 
@@ -113,5 +113,5 @@ class LoadShardedStrategy(ABC):
     def open_foreign(self, store: Store) -> ForeignReader:
         """Open a location that has no commit record of ours."""
         raise CheckpointCorruptError(
-            f"{store.path(METADATA)} is missing or damaged: it holds no commit record"
+            f"{store.path(DCP_METADATA)} is missing or damaged: it holds no commit record"
         )

@@ -11,7 +11,7 @@ import torch
 from ..geometry import Box, Shape, cut, row_major_strides
 from ..serialization.references import TensorRef
 from ..storage.ranged import Slab
-from .delivery import TensorRead
+from .tensor_read import TensorRead
 
 
 class View(NamedTuple):

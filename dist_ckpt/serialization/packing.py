@@ -11,8 +11,8 @@ from typing import Protocol
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from ..concurrency import alongside
 from ..storage.store import Bytes, Checksum, FileWriter
-from ..storage.watch import alongside
 
 FIXED_MEMBERS = {"byteorder": b"little", "version": b"3\n"}
 CRC_FOLLOWS_DATA = 0x08

@@ -36,10 +36,10 @@ def _open_remote(url: str, scheme: str, options: Mapping[str, Any]) -> Store:
         )
     try:
         if scheme in ("s3", "s3a") and "::" not in url:
-            from .s3 import S3Store
+            from .s3.store import S3Store
 
             return S3Store(url, options)
-        from .filesystem import FileSystemStore
+        from .fsspec_store import FileSystemStore
     except ImportError as error:
         raise CheckpointingException(
             f"{scheme}:// locations need {error.name}: pip install 'dist_ckpt[s3]'"

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from ..concurrency import run_parallel
 from ..errors import CheckpointCorruptError, abridge
 from .store import Store
-from .watch import run_parallel
 
 # Bytes go into the given memory, or to a function that copies them out of a scratch buffer.
 Target = memoryview | Callable[[memoryview], None]

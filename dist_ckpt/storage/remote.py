@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from ..errors import CheckpointingException, CheckpointStorageError, describe
 from .store import Store, Supervisor, checked_name
-from .urls import scrubbed, shown
+from .urls import redact_url, scrubbed
 
 Result = TypeVar("Result")
 
@@ -47,7 +47,7 @@ class RemoteStore(Store):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
-        self._shown = shown(url).rstrip("/")
+        self._shown = redact_url(url).rstrip("/")
         self._health = _Health()
         self._supervisor: Supervisor | None = None
 

@@ -18,7 +18,7 @@ _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection_s
 _SHORTEST_SECRET = 4  # Hiding anything shorter would garble the message.
 
 
-def shown(location: object) -> str:
+def redact_url(location: object) -> str:
     """A location, or any text with URLs in it, without their logins and query strings."""
     text = str(os.fspath(location) if isinstance(location, os.PathLike) else location)
     if "://" not in text:
@@ -30,7 +30,7 @@ def scrubbed(text: str, url: str, options: Mapping[str, object]) -> str:
     """Another library's message, without any secret that it was given."""
     in_url = [m[2] for form in (LOGIN, _TOKEN_AS_USER, _QUERY) for m in form.finditer(url)]
     secrets = {*in_url, *map(unquote, in_url), *_secret_values(options)}
-    text = shown(text)
+    text = redact_url(text)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from .. import dist_checkpointing as api
+from ..commit.record import COMMON_PT, INDEX, save_folders
 from ..memory import dtype_name
 from ..storage.location import open_store
-from ..storage.record import COMMON, INDEX, save_folders
 from ..storage.store import Store
 from .samples import blank, flat_slabs, matches, model_state, slabs, values
 
@@ -69,7 +69,9 @@ class StrategyConformance:
         """The strategy's own files, largest first."""
         store = self._store()
         [folder] = save_folders(store)
-        names = [f"{folder}/{name}" for name in store.list(folder) if name not in (COMMON, INDEX)]
+        names = [
+            f"{folder}/{name}" for name in store.list(folder) if name not in (COMMON_PT, INDEX)
+        ]
         for name in names:
             if store.size(name) is None:
                 names += [f"{name}/{child}" for child in store.list(name)]

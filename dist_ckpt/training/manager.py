@@ -13,22 +13,22 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..api.arguments import checked_metrics, positive_int
 from ..api.load import load
+from ..api.queue import AsyncCallsQueue
 from ..api.save import save
-from ..asynchronous.queue import AsyncCallsQueue
-from ..engine.reporting import CheckpointStats, StatsCallback, issue_warnings, log
+from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
 from ..errors import (
     CheckpointCorruptError,
     CheckpointingException,
     CheckpointNotFoundError,
     abridge,
 )
-from ..planning.request import RAISING, parse_strict
+from ..planning.matching import RAISING, parse_strict
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
-from ..ranks.operation import DEFAULT_TIMEOUT, Operation
+from ..reporting import CheckpointStats, StatsCallback, issue_warnings, log
 from ..state.restoring import LiveState, write_back
 from ..storage.location import Location, StorageOptions
-from ..storage.urls import shown
+from ..storage.urls import redact_url
 from .run_folder import Retention, RunFolder, SavedStep
 from .triggers import Preempted, Triggers
 
@@ -100,7 +100,7 @@ class CheckpointManager:
             "timeout": timeout,
             "storage_options": storage_options,
         }
-        self._begin = partial(Operation, process_group, f"manage {shown(root)}", timeout)
+        self._begin = partial(CollectiveCall, process_group, f"manage {redact_url(root)}", timeout)
         self._asynchronous = asynchronous
         self._queue = AsyncCallsQueue(persistent, process_group=process_group, timeout=timeout)
         self._in_flight: list[int] = []
@@ -258,7 +258,7 @@ class CheckpointManager:
             return {}, [note] if others else []
 
         with self._begin() as operation:
-            return operation.exchange("looking for checkpoints", lambda: None, look)
+            return operation.gather_and_decide("looking for checkpoints", lambda: None, look)
 
     def _note_started(self, step: int, metrics: Mapping[str, float]) -> None:
         self._latest_metrics = {step: metrics}

@@ -11,18 +11,19 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from ..api.arguments import positive_int
-from ..api.local import check_is_distributed_checkpoint, watch_location
-from ..engine.opening import locate
+from ..api.local import check_is_distributed_checkpoint, guard_location
+from ..commit.record import DCP_METADATA, MEGATRON_JSON, current_record, folder_time, save_folders
+from ..commit.rename import delete_saves
+from ..concurrency import run_parallel
 from ..errors import (
     CheckpointingException,
     CheckpointNotFoundError,
     CheckpointStorageError,
     CheckpointTimeoutError,
 )
-from ..storage.commit import delete_saves
+from ..loading.discover import locate
+from ..storage.guard import GuardedStore, StallGuard
 from ..storage.location import Location, StorageOptions, open_store
-from ..storage.record import MARKER, METADATA, current_record, folder_time, save_folders
-from ..storage.watch import Watch, WatchedStore, run_parallel
 
 _STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
 _MOST_OTHER_FOLDERS = 50
@@ -95,15 +96,15 @@ class RunFolder:
 
     def scan(self) -> list[SavedStep]:
         """Every step's folder, in the order of the steps. It reads only commit records."""
-        watch = self._watch()
-        store = watch.store
+        guard = self._guard()
+        store = guard.store
 
         def work() -> list[SavedStep | None]:
             names = filter(None, map(_STEP_FOLDER.fullmatch, store.list()))
             steps = sorted(int(name[1]) for name in names)
             return run_parallel(partial(_examine, store), steps, store.concurrency)
 
-        return [saved for saved in watch.run(work) if saved]
+        return [saved for saved in guard.run(work) if saved]
 
     def latest_step(self) -> int | None:
         """The newest step whose save was finished."""
@@ -134,28 +135,28 @@ class RunFolder:
             and saved.step < max(kept, default=0)
         ]
         if not dry_run:
-            watch = self._watch()
+            guard = self._guard()
             for saved in doomed:
-                watch.run(partial(delete_saves, watch.store, f"step-{saved.step}"))
+                guard.run(partial(delete_saves, guard.store, f"step-{saved.step}"))
         return doomed
 
     def other_checkpoints(self) -> list[str]:
         """Checkpoints at or directly below the root that are not named as steps are."""
-        watch = self._watch()
-        names = [n for n in watch.run(watch.store.list) if not _STEP_FOLDER.fullmatch(n)]
+        guard = self._guard()
+        names = [n for n in guard.run(guard.store.list) if not _STEP_FOLDER.fullmatch(n)]
         return [
-            watch.store.path(name)
+            guard.store.path(name)
             for name in ["", *names[-_MOST_OTHER_FOLDERS:]]
             if check_is_distributed_checkpoint(
                 f"{self._root}/{name}", storage_options=self._options
             )
         ]
 
-    def _watch(self) -> Watch:
-        return watch_location(self._root, self._options)
+    def _guard(self) -> StallGuard:
+        return guard_location(self._root, self._options)
 
 
-def _examine(root: WatchedStore, step: int) -> SavedStep | None:
+def _examine(root: GuardedStore, step: int) -> SavedStep | None:
     store = root.within(name := f"step-{step}")
     try:
         if record := current_record(store):
@@ -171,5 +172,5 @@ def _examine(root: WatchedStore, step: int) -> SavedStep | None:
         return SavedStep(step, "unfinished") if is_empty else None
     except CheckpointingException:
         return SavedStep(step, "damaged")
-    is_marked = any(store.size(file) is not None for file in (METADATA, MARKER))
+    is_marked = any(store.size(file) is not None for file in (DCP_METADATA, MEGATRON_JSON))
     return SavedStep(step, "damaged" if is_marked else "unfinished", {}, folder_time(folders[-1]))

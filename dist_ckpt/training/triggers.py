@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from ..distributed.polling import ConsistentPoll
+from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException
-from ..ranks.ballot import Ballot
-from ..ranks.operation import Operation
 
 
 class Preempted(SystemExit):
@@ -30,13 +30,13 @@ class Triggers:
     """Asking costs two requests to the group's store, and waits for no rank unless it is a yes."""
 
     def __init__(
-        self, begin: Callable[[], Operation], seconds: float | None, on_sigterm: bool
+        self, begin: Callable[[], CollectiveCall], seconds: float | None, on_sigterm: bool
     ) -> None:
         self._begin, self._seconds, self._on_sigterm = begin, seconds, on_sigterm
         self._since = time.monotonic()
         self._signalled = self._answered = False
         self._previous_handler: Any = None
-        self._ballot: Ballot | None = None
+        self._poll: ConsistentPoll | None = None
         self._key = ""
         if on_sigterm:
             if threading.current_thread() is not threading.main_thread():
@@ -47,9 +47,9 @@ class Triggers:
         """Whether to save now, and whether to stop afterwards."""
         if self._seconds is None and not self._on_sigterm:
             return False, False
-        if self._ballot:
+        if self._poll:
             flags = self._channel.add(f"{self._key}/stop", self._signalled)
-            if not self._ballot.ask(bool(flags) or self._is_time()):
+            if not self._poll.ask(bool(flags) or self._is_time()):
                 return False, False
         return self._meet()
 
@@ -72,7 +72,7 @@ class Triggers:
     def _meet(self) -> tuple[bool, bool]:
         """Wait for all ranks, hear their reasons, and start a new ballot."""
         with self._begin() as operation:
-            is_time, stop, key = operation.exchange(
+            is_time, stop, key = operation.gather_and_decide(
                 "deciding whether to save",
                 lambda: (self._is_time(), self._signalled),
                 lambda votes: (*map(any, zip(*votes, strict=True)), uuid.uuid4().hex),
@@ -82,10 +82,10 @@ class Triggers:
                     (self._key, f"{self._key}/stop") if self._key and not operation.rank else ()
                 ):
                     channel.delete(old)
-                self._channel, self._key, self._ballot = (
+                self._channel, self._key, self._poll = (
                     channel,
                     str(key),
-                    Ballot(channel, str(key)),
+                    ConsistentPoll(channel, str(key)),
                 )
         return bool(is_time or stop), bool(stop)
 

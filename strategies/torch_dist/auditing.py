@@ -5,17 +5,17 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection
 
+from dist_ckpt.concurrency import run_parallel
 from dist_ckpt.errors import CheckpointCorruptError, abridge, parsing
 from dist_ckpt.serialization.limits import MAX_JSON_BYTES, parse_json, read_limited
 from dist_ckpt.storage.store import FileRange, Store, checked_name
-from dist_ckpt.storage.watch import run_parallel
 
-from .dcp_outline import Place
+from .dcp_metadata import FileSpan
 
 INTEGRITY = "integrity.json"
 
 
-def digest(store: Store, place: Place) -> str:
+def digest(store: Store, place: FileSpan) -> str:
     file, state = FileRange(store, *place[:3]), hashlib.sha256()
     while piece := file.read(store.request_bytes):
         state.update(piece)
@@ -31,7 +31,7 @@ def check_integrity(store: Store, needed: Collection[str]) -> list[str]:
         stated = {checked_name(name): str(value) for name, value in manifest["files"].items()}
 
     def is_intact(name: str) -> bool:
-        return digest(store, Place(name, 0, store.existing_size(name), ())) == stated[name]
+        return digest(store, FileSpan(name, 0, store.existing_size(name), ())) == stated[name]
 
     intact = run_parallel(is_intact, list(stated), store.concurrency)
     if altered := [name for name, good in zip(stated, intact, strict=True) if not good]:

@@ -8,23 +8,23 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dist_ckpt.engine.filling import DEFAULT_MEMORY_BUDGET
+from dist_ckpt.commit.record import COMMON_PT, DCP_METADATA, MEGATRON_JSON, OWNER_MEMBER
 from dist_ckpt.errors import CheckpointCorruptError, abridge, name_ranks, parsing
 from dist_ckpt.geometry import Box, row_major_strides
+from dist_ckpt.loading.fill import DEFAULT_MEMORY_BUDGET
 from dist_ckpt.memory import dtype_named
 from dist_ckpt.planning.layout import parse_object_name
 from dist_ckpt.plugins.blobs import BlobReader, Wanted, fill_from_memory
-from dist_ckpt.plugins.delivery import TensorRead
 from dist_ckpt.plugins.reading import ForeignReader, ReadJob
+from dist_ckpt.plugins.tensor_read import TensorRead
 from dist_ckpt.plugins.views import View
 from dist_ckpt.serialization.archive import Archive
 from dist_ckpt.serialization.decoding import Decoder
 from dist_ckpt.serialization.limits import MAX_LIST_GAPS, MAX_PICKLE_BYTES, read_limited
-from dist_ckpt.storage.record import COMMON, MARKER, METADATA, OWNER_MEMBER
 from dist_ckpt.storage.store import Store, open_range
 
 from .auditing import INTEGRITY, check_integrity, digest
-from .dcp_outline import ForeignChunk, Outline, parse_outline
+from .dcp_metadata import DcpMetadata, ForeignChunk, parse_metadata
 from .items import ItemReader, TensorItem, Values
 
 _COMMON_ITEM = "common_state/shard_0_1"  # Where Megatron keeps the common state from 0.19 on.
@@ -37,7 +37,7 @@ class DcpReader(ForeignReader):
         self._blobs = BlobReader(store, thread_count)
         self._items = ItemReader(store, self._blobs)
         self._metadata_files = _metadata_files(store)
-        self._outline = outline = _read_outline(store, self._metadata_files)
+        self._outline = outline = _read_metadata(store, self._metadata_files)
         self._boxes = {key: [c.box for c in chunks] for key, chunks in outline.chunks.items()}
         names = [name for name in outline.byte_items if name != _COMMON_ITEM]
         items = (
@@ -50,7 +50,7 @@ class DcpReader(ForeignReader):
         for key in self.unsupported:
             del outline.tensors[key], outline.chunks[key]
         super().__init__(outline.tensors, dict.fromkeys(filter(parse_object_name, names)))
-        self._is_marked = store.size(MARKER) is not None
+        self._is_marked = store.size(MEGATRON_JSON) is not None
         if not self._is_marked:  # Megatron's paths are only its keys.
             self.key_paths = {k: path for k, path in outline.paths.items() if k in outline.tensors}
 
@@ -58,9 +58,11 @@ class DcpReader(ForeignReader):
         return self._boxes[key]
 
     def files(self) -> Mapping[str, int]:
-        optional = [n for n in (COMMON, MARKER, INTEGRITY) if self._store.size(n) is not None]
+        optional = [
+            n for n in (COMMON_PT, MEGATRON_JSON, INTEGRITY) if self._store.size(n) is not None
+        ]
         if self._is_marked and _COMMON_ITEM not in self._outline.byte_items:
-            optional.append(COMMON)
+            optional.append(COMMON_PT)
         return {**dict.fromkeys([*self._metadata_files, *optional], 0), **self._outline.files}
 
     def can_be_rewritten(self) -> bool:
@@ -98,12 +100,12 @@ class DcpReader(ForeignReader):
         common: Any = {}
         items = self._outline.byte_items
         if self._has_own_common_file():
-            common = decoder.decode(open_range(self._store, COMMON), self._store.path(COMMON))
+            common = decoder.decode(open_range(self._store, COMMON_PT), self._store.path(COMMON_PT))
         elif _COMMON_ITEM in items:
             with parsing(self._items.describe(_COMMON_ITEM, items[_COMMON_ITEM])):
                 [[common]] = self._decode_items([_COMMON_ITEM], decoder)
-        elif self._is_marked and self._store.size(COMMON) is None:
-            raise CheckpointCorruptError(f"{self._store.path(COMMON)} is missing")
+        elif self._is_marked and self._store.size(COMMON_PT) is None:
+            raise CheckpointCorruptError(f"{self._store.path(COMMON_PT)} is missing")
         plain = [key for key in items if key not in self.object_keys and key != _COMMON_ITEM]
         paths = [self._outline.paths.get(key, (key,)) for key in plain]
         with parsing(self._store.path(self._metadata_files[0])):
@@ -149,10 +151,10 @@ class DcpReader(ForeignReader):
 
     def _has_own_common_file(self) -> bool:
         """A writer that keeps no such file leaves ours behind when it overwrites our save."""
-        if self._store.size(COMMON) is None:
+        if self._store.size(COMMON_PT) is None:
             return False
-        with parsing(self._store.path(COMMON)):
-            archive = Archive(open_range(self._store, COMMON), verify=True)
+        with parsing(self._store.path(COMMON_PT)):
+            archive = Archive(open_range(self._store, COMMON_PT), verify=True)
             folder = archive.read(OWNER_MEMBER).decode() if OWNER_MEMBER in archive else None
         if folder is None:
             return True
@@ -169,27 +171,27 @@ class DcpReader(ForeignReader):
 
 def _metadata_files(store: Store) -> list[str]:
     """With `use_collectives=False` each rank describes its own chunks."""
-    if store.size(METADATA) is not None:
-        return [METADATA]
+    if store.size(DCP_METADATA) is not None:
+        return [DCP_METADATA]
     matches = list(filter(None, map(_RANKS_FILE.fullmatch, store.list())))
     finished = {int(match[1]) for match in matches if match[2]}
     if not finished:
-        return [METADATA]
+        return [DCP_METADATA]
     if absent := {*range(len(finished)), *(int(match[1]) for match in matches)} - finished:
         raise CheckpointCorruptError(
             f"{store.path()} has no __<rank>.metadata for {name_ranks(absent)}: the save never "
             "finished, or files were left out when it was copied"
         )
-    return [f"__{rank}{METADATA}" for rank in sorted(finished)]
+    return [f"__{rank}{DCP_METADATA}" for rank in sorted(finished)]
 
 
-def _read_outline(store: Store, names: Sequence[str]) -> Outline:
+def _read_metadata(store: Store, names: Sequence[str]) -> DcpMetadata:
     whole = None
     for name in names:
         with parsing(store.path(name)):
-            part = parse_outline(read_limited(store, name, MAX_PICKLE_BYTES))
+            part = parse_metadata(read_limited(store, name, MAX_PICKLE_BYTES))
             whole = part if whole is None else whole.merge(part)
-    return whole or Outline()
+    return whole or DcpMetadata()
 
 
 def _view_of(chunk: ForeignChunk, item: View) -> View:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
+from dist_ckpt.concurrency import run_parallel
 from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
 from dist_ckpt.geometry import Box, Shape
 from dist_ckpt.memory import dtype_name
@@ -33,11 +34,10 @@ from dist_ckpt.serialization.limits import MAX_INFLATED_BYTES
 from dist_ckpt.serialization.references import TensorRef
 from dist_ckpt.storage.ranged import Extent, Slab
 from dist_ckpt.storage.store import Bytes, MissingFileError, Store
-from dist_ckpt.storage.watch import run_parallel
 
 from ..foreign.pickled_tensors import describe_tensor
 from ..safetensors.header import Header
-from .dcp_outline import Place
+from .dcp_metadata import FileSpan
 
 _EDGE_BYTES = 2 << 10  # Enough for all of a tensor's archive but its data.
 _SMALL_ITEM_BYTES = 64 << 10
@@ -49,7 +49,7 @@ _DESCRIPTOR = b"PK\7\x08"
 
 class TensorItem(NamedTuple):
     key: str
-    place: Place
+    place: FileSpan
     offsets: Shape
     shape: Shape
     dtype: torch.dtype
@@ -112,10 +112,10 @@ class ItemReader:
         self._patterns: dict[tuple[Shape, torch.dtype, int], _Pattern] = {}
         self._headers: dict[tuple[str, int], Header | None] = {}
 
-    def describe(self, key: str, place: Place) -> str:
+    def describe(self, key: str, place: FileSpan) -> str:
         return f"{key!r} in {self._store.path(place.file)}"
 
-    def check_places(self, places: Iterable[tuple[str, Place]]) -> None:
+    def check_places(self, places: Iterable[tuple[str, FileSpan]]) -> None:
         places = list(places)
         new = {place.file: key for key, place in places if place.file not in self._file_sizes}
         run_parallel(lambda pair: self._measure(*pair), list(new.items()), self._store.concurrency)
@@ -128,7 +128,7 @@ class ItemReader:
                     "which dist_ckpt cannot undo; load it with DCP and save it without extensions"
                 )
 
-    def read_bytes(self, places: Sequence[tuple[str, Place]], job: ReadJob) -> list[Bytes]:
+    def read_bytes(self, places: Sequence[tuple[str, FileSpan]], job: ReadJob) -> list[Bytes]:
         """The archives of byte items."""
         self.check_places(places)
         ranges = self._blobs.ranges(job)
@@ -165,7 +165,7 @@ class ItemReader:
         )
 
     def find_unsupported(
-        self, items: Iterable[tuple[str, Place, Box, torch.dtype]], job: ReadJob
+        self, items: Iterable[tuple[str, FileSpan, Box, torch.dtype]], job: ReadJob
     ) -> dict[str, str]:
         """The metadata describes a subclass or a sparse tensor as it does a plain one.
 
@@ -232,7 +232,7 @@ class ItemReader:
         ranges.read()
         yield from batch
 
-    def _part(self, place: Place, start: int, size: int) -> bytes:
+    def _part(self, place: FileSpan, start: int, size: int) -> bytes:
         if not place.transforms:
             return self._store.read_bytes(place.file, place.offset + start, size)
         stream, data = open_stream(self._store, place.file, _layers(place)), bytearray()
@@ -241,7 +241,7 @@ class ItemReader:
             data += read_some(stream, size - len(data))
         return bytes(data)
 
-    def _decompressed(self, place: Place, limit: int) -> Iterator[bytes]:
+    def _decompressed(self, place: FileSpan, limit: int) -> Iterator[bytes]:
         stream, length = open_stream(self._store, place.file, _layers(place)), 0
         while piece := stream.read(PIECE_BYTES):
             if (length := length + len(piece)) > limit:
@@ -317,7 +317,7 @@ class ItemReader:
         )
 
 
-def _layers(place: Place) -> tuple[Layer, ...]:
+def _layers(place: FileSpan) -> tuple[Layer, ...]:
     return (Layer(ZSTD, place.offset, place.length),) if place.transforms else ()
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from dist_ckpt.commit.record import DCP_METADATA
+from dist_ckpt.concurrency import run_parallel
 from dist_ckpt.errors import CheckpointingException
 from dist_ckpt.plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrategy
 from dist_ckpt.plugins.writing import (
@@ -14,9 +16,7 @@ from dist_ckpt.plugins.writing import (
     SaveSummary,
     WriteJob,
 )
-from dist_ckpt.storage.record import METADATA
 from dist_ckpt.storage.store import Store
-from dist_ckpt.storage.watch import run_parallel
 
 from .dcp_pickle import encode_dcp_metadata
 from .index import DataFile, encode_index
@@ -104,7 +104,7 @@ class TorchDistLoadShardedStrategy(LoadShardedStrategy):
         return IndexReader(store, index, self.thread_count or store.concurrency)
 
     def detect(self, store: Store) -> bool:
-        return any(store.size(name) is not None for name in (METADATA, f"__0{METADATA}"))
+        return any(store.size(name) is not None for name in (DCP_METADATA, f"__0{DCP_METADATA}"))
 
     def open_foreign(self, store: Store) -> ForeignReader:
         from .foreign import DcpReader

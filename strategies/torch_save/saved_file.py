@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.engine.filling import DEFAULT_MEMORY_BUDGET
 from dist_ckpt.errors import CheckpointingException, parsing
+from dist_ckpt.loading.fill import DEFAULT_MEMORY_BUDGET
 from dist_ckpt.memory import allocate
 from dist_ckpt.plugins.blobs import BlobReader
 from dist_ckpt.plugins.reading import ReadJob

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from dist_ckpt.commit.record import COMMON_PT, MEGATRON_JSON
+from dist_ckpt.concurrency import run_parallel
 from dist_ckpt.errors import CheckpointCorruptError, parsing
 from dist_ckpt.geometry import Box
 from dist_ckpt.planning.layout import TensorInfo
@@ -16,9 +18,7 @@ from dist_ckpt.plugins.reading import ForeignReader, ObjectRead, ReadJob
 from dist_ckpt.serialization.decoding import Decoder
 from dist_ckpt.serialization.encoding import encode_as_loaded
 from dist_ckpt.storage.ranged import Extent, RangeReader
-from dist_ckpt.storage.record import COMMON, MARKER
 from dist_ckpt.storage.store import Store, open_range
-from dist_ckpt.storage.watch import run_parallel
 
 from .arrays import library
 from .index import LARGEST_CHUNK_BYTES
@@ -53,7 +53,7 @@ class MegatronZarrReader(ForeignReader):
         return cells(array.grid)
 
     def files(self) -> Mapping[str, int]:
-        sizes = dict.fromkeys([MARKER, COMMON, *self._listing.objects.values()], 1)
+        sizes = dict.fromkeys([MEGATRON_JSON, COMMON_PT, *self._listing.objects.values()], 1)
         for key, array in self._arrays.items():
             sizes[f"{key}/{ZARRAY}"] = 1
             # Every chunk of a sound array, and no endless list for an absurd one.
@@ -90,8 +90,8 @@ class MegatronZarrReader(ForeignReader):
         )
 
     def read_common(self, decoder: Decoder) -> dict[Any, Any]:
-        file = open_range(self._store, COMMON)
-        common: dict[Any, Any] = decoder.decode(file, self._store.path(COMMON))
+        file = open_range(self._store, COMMON_PT)
+        common: dict[Any, Any] = decoder.decode(file, self._store.path(COMMON_PT))
         return common
 
     def _file(self, key: str, number: int) -> str:

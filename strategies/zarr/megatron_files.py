@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dist_ckpt.commit.record import COMMON_PT, MEGATRON_JSON, save_folders
+from dist_ckpt.concurrency import run_parallel
 from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
 from dist_ckpt.planning.layout import object_name, parse_object_name
-from dist_ckpt.storage.record import COMMON, MARKER, save_folders
 from dist_ckpt.storage.store import Store
-from dist_ckpt.storage.watch import run_parallel
 
 from .grid import Grid
 from .index import checked_grid
@@ -64,7 +64,7 @@ class Listing:
         self._store = store
         self._arrays: dict[str, OldArray] = {}
         self._objects: dict[str, str] = {}
-        tops = sorted(set(store.list()) - {COMMON, MARKER, *save_folders(store)})
+        tops = sorted(set(store.list()) - {COMMON_PT, MEGATRON_JSON, *save_folders(store)})
         are_own = run_parallel(self._visit, tops, thread_count)
         self.own_folders = [top for top, is_own in zip(tops, are_own, strict=True) if is_own]
         self.arrays = dict(sorted(self._arrays.items()))
@@ -76,7 +76,7 @@ class Listing:
         if folder.count("/") > _DEEPEST:
             raise CheckpointCorruptError(f"{store.path(folder)} is nested absurdly deep")
         names = set(store.list(folder))
-        if MARKER in names:  # Another checkpoint.
+        if MEGATRON_JSON in names:  # Another checkpoint.
             return False
         chunks = set(filter(_CHUNK_NAME.fullmatch, names))
         objects = set(filter(_OBJECT_FILE.fullmatch, names))

@@ -11,17 +11,17 @@ def array_paths(
 ) -> dict[str, str]:
     """The path or URL of each tensor's array, by key. It holds until the next save there."""
     # Imported late: they need torch, which a process that only writes does not.
-    from dist_ckpt.api.local import watch_location
-    from dist_ckpt.engine.opening import open_checkpoint
+    from dist_ckpt.api.local import guard_location
+    from dist_ckpt.loading.discover import open_checkpoint
 
     from .megatron import MegatronZarrReader
     from .reader import ZarrReader
 
-    watch = watch_location(checkpoint_dir, storage_options)
-    checkpoint = open_checkpoint(watch)
+    guard = guard_location(checkpoint_dir, storage_options)
+    checkpoint = open_checkpoint(guard)
     if not isinstance(checkpoint.reader, ZarrReader | MegatronZarrReader):
         raise CheckpointingException(
-            f"{watch.store.path()} is a {checkpoint.located.format.backend} checkpoint, which has "
+            f"{guard.store.path()} is a {checkpoint.located.format.backend} checkpoint, which has "
             "no Zarr arrays; convert it to zarr first"
         )
     return checkpoint.reader.array_paths()

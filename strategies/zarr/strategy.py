@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from dist_ckpt.commit.record import Format, read_marker
 from dist_ckpt.errors import CheckpointingException
 from dist_ckpt.geometry import Box
 from dist_ckpt.planning.layout import TensorInfo
 from dist_ckpt.plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrategy
 from dist_ckpt.plugins.writing import SaveShardedStrategy, SaveSummary, WriteJob
-from dist_ckpt.storage.record import Format, read_marker
 from dist_ckpt.storage.store import Store
 
 from . import fragments

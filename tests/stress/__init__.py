@@ -1,1 +1,1 @@
-"""Random kills and corruptions. `make stress` runs many; tests/test_stress.py runs a few."""
+"""Random kills and corruptions. `make stress` runs many; test_stress.py runs a few."""

@@ -16,9 +16,9 @@ from math import ceil
 
 import torch
 
-from tests.s3 import S3Server, keep_away_from_aws
 from tests.stress.corruptions import TARGETS, run_corruptions
 from tests.stress.kills import ALL_SERIES, run_series
+from tests.support.s3 import S3Server, keep_away_from_aws
 
 _SHARES = {"sync": 17, "thread": 17, "process": 8}  # Starting workers is what takes the time.
 _LONGEST_SILENCE = 1800

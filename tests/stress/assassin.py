@@ -10,16 +10,16 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from dist_ckpt.asynchronous import process
-from dist_ckpt.asynchronous.call import SaveCall
-from dist_ckpt.asynchronous.snapshot import Snapshot
-from dist_ckpt.engine.publishing import Publisher
-from dist_ckpt.engine.saving import Save
+from dist_ckpt.background import process
+from dist_ckpt.background.job import SaveCall
+from dist_ckpt.saving.prepare import Save
+from dist_ckpt.saving.publisher import Publisher
+from dist_ckpt.saving.staging import Snapshot
 from dist_ckpt.training.run_folder import RunFolder
 
 # Background work overlaps the next save, so several of these can be under way at once.
 PHASES = {
-    "committing": [(Publisher, "commit")],
+    "committing": [(Publisher, "prepare"), (Publisher, "publish"), (Publisher, "clean_up")],
     "retention": [(RunFolder, "prune")],
     "claiming": [(Save, "claim")],
     "staging": [(Snapshot, "__init__")],

@@ -10,9 +10,9 @@ import dist_ckpt
 from dist_ckpt.strategies.zarr import ZarrSaveShardedStrategy
 from dist_ckpt.testing.samples import blank, matches
 from dist_ckpt.tools import verify
-from tests.ranks import Ranks
-from tests.s3 import BUCKET, prefix_of
 from tests.stress.oracle import Fault, state_of
+from tests.support.ranks import Ranks
+from tests.support.s3 import BUCKET, prefix_of
 
 TARGETS = ["torch_dist", "zarr", "zarr with zstd", "torch_dist on s3", "zarr on s3"]
 KINDS = ["flip", "truncate", "delete", "swap", "zero", "append"]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import psutil
 
 import dist_ckpt
-from tests.ranks import DIED, Ranks
 from tests.stress.assassin import Journal
 from tests.stress.oracle import Fault, Ledger, step_of
 from tests.stress.trainer import TIMEOUT, Job, train
+from tests.support.ranks import DIED, Ranks
 
 # All ranks share a host, so a death must be noticed long before the timeout.
 _DEADLINE = TIMEOUT - 5
@@ -148,6 +148,6 @@ def _await_workers(job, ranks):
 
 def _is_worker(pid):
     try:
-        return "dist_ckpt.asynchronous.worker" in " ".join(psutil.Process(pid).cmdline())
+        return "dist_ckpt.background.worker" in " ".join(psutil.Process(pid).cmdline())
     except psutil.Error:  # It has ended; a zombie has no command line either.
         return False

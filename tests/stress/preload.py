@@ -8,9 +8,9 @@ import torch
 import dist_ckpt
 import tests.stress.corruptions
 import tests.stress.trainer  # noqa: F401
-from dist_ckpt.storage.s3_client import client_for
-from tests.s3 import S3Server
+from dist_ckpt.storage.s3.client import client_for
 from tests.stress.oracle import state_of, stored_serial
+from tests.support.s3 import S3Server
 
 torch.set_num_threads(1)
 with tempfile.TemporaryDirectory() as folder:

@@ -1,1 +1,0 @@
-"""Saves that go on in the background: a snapshot, then the synchronous write path."""

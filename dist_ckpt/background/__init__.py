@@ -1,0 +1,1 @@
+"""Work beside training: jobs, their buffers and the worker process."""

@@ -1,0 +1,1 @@
+"""How a save becomes the checkpoint at its location, atomically."""

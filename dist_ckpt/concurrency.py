@@ -1,0 +1,104 @@
+"""Work on several threads, none of which can keep the process alive."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from .errors import CheckpointingException, CheckpointTimeoutError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Cancelled(CheckpointingException):
+    """Work was stopped for a cause that is reported elsewhere."""
+
+
+class Task(threading.Thread, Generic[Result]):
+    """A daemon thread, unlike an executor's: one that is stuck must not keep the process alive."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        super().__init__(name="dist_ckpt", daemon=True)
+        self.finished = threading.Event()
+        self._work = work
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self._value = self._work()
+        except BaseException as error:
+            self._error = error
+        self.finished.set()
+
+    def see_through(self, cancelled: Callable[[], bool], deadline: Callable[[], float]) -> bool:
+        """Start, and wait for the end. False if the deadline comes first."""
+        self.start()
+        while not self.finished.wait(0.05):
+            if cancelled():
+                raise Cancelled("The work was cancelled")
+            if time.monotonic() > deadline():
+                return False
+        return True
+
+    def result(self) -> Result:
+        self.join()
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+@contextmanager
+def alongside(work: Callable[[], object]) -> Iterator[None]:
+    """Do `work`, which must have a deadline of its own, while the block runs."""
+    task = Task(work)
+    task.start()
+    try:
+        yield
+    finally:
+        task.join()
+    task.result()
+
+
+def run_interruptibly(
+    work: Callable[[], Result], cancelled: Callable[[], bool], timeout: float
+) -> Result:
+    """Stop waiting for `work` when it is cancelled or overdue. It cannot itself be stopped."""
+    task, deadline = Task(work), time.monotonic() + timeout
+    if not task.see_through(cancelled, lambda: deadline):
+        raise CheckpointTimeoutError(f"The function gave no result for {timeout:g} s")
+    return task.result()
+
+
+def run_parallel(
+    work: Callable[[Item], Result], items: Sequence[Item], thread_count: int
+) -> list[Result]:
+    """`map` on several threads. After a failure no further item starts, and it is raised."""
+    results: dict[int, Result] = {}
+    pending = iter(range(len(items)))
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            while not errors and (position := next(pending, None)) is not None:
+                results[position] = work(items[position])
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [Task(drain) for _ in range(min(thread_count, len(items)) - 1)]
+    for helper in helpers:
+        helper.start()
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return [results[position] for position in range(len(items))]
+
+
+def run_together(*steps: Callable[[], Any]) -> list[Any]:
+    """The results of steps that do not depend on each other, in the time of the slowest."""
+    return run_parallel(lambda step: step(), steps, len(steps))

@@ -1,0 +1,178 @@
+"""A private name space in a process group's key-value store.
+
+Ranks talk through the store that torch made for their rendezvous, not through collectives. The
+training group is never touched, a missed deadline shows who is absent, and it breaks nothing.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from ..errors import CheckpointingException
+from .liveness import ProcessId, has_ended, this_process
+from .store_caller import StoreCaller
+
+_PART_BYTES = 4 << 20  # TCPStore refuses values above 8 MiB.
+_GREETINGS = "dist_ckpt/greetings"
+# A store that is merely busy must not hide which rank missed a short deadline.
+_SHORTEST_SILENCE = 5.0
+
+
+class StoreCommunicator:
+    """One rank's end of the channel of one process group."""
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.calls = 0
+        # A rank that skipped a call cannot always be told from one that came late to it.
+        self.may_be_out_of_step = False
+        self._store = store
+        self._nonce = uuid.uuid4().hex
+        self._prefix = f"dist_ckpt/{self._nonce}/" if rank == 0 else None
+        self._admitted: set[bytes] = set()
+        self._deferred: list[tuple[str, object]] = []
+        self._neighbours: dict[int, ProcessId | None] = {}
+        self._has_greeted = False
+        self._silence = _SHORTEST_SILENCE
+        self._caller = StoreCaller()
+        weakref.finalize(self, self._caller.close).atexit = False
+
+    def use(self, timeout: float) -> None:
+        """Begin or continue an operation. From now on the store may be silent for `timeout`."""
+        self._silence = max(timeout, _SHORTEST_SILENCE)
+        if not self._has_greeted:
+            self._ask("append", _GREETINGS, "" if self.rank == 0 else f"{self._nonce} ")
+            if self.rank == 0:
+                self.put("process/0", this_process())
+            self._has_greeted = True
+
+    # A store can outlive a job that is restarted, so keys carry a prefix that is new each time.
+    # Rank 0 chooses it and tells it to each rank under that rank's own random name.
+
+    def admit(self) -> None:
+        """On rank 0: tell the prefix to the ranks that have asked for it."""
+        for nonce in set(self._ask("get", _GREETINGS).split()) - self._admitted:
+            self._ask("set", f"dist_ckpt/welcome/{nonce.decode()}", self._prefix)
+            self._admitted.add(nonce)
+
+    def join(self) -> bool:
+        """Whether this rank knows the prefix, which it needs before it can use any key."""
+        if self._prefix is None:
+            welcome = f"dist_ckpt/welcome/{self._nonce}"
+            if not self._ask("check", [welcome]):
+                return False
+            self._prefix = self._ask("get", welcome).decode()
+            self.put(f"process/{self.rank}", this_process())
+            while self._deferred:
+                self.settle(*self._deferred.pop())
+        return True
+
+    def has(self, *keys: str) -> bool:
+        return bool(self._ask("check", [self._full(key) for key in keys]))
+
+    def put(self, key: str, value: object) -> int:
+        """Store a value of any size. Returns its number of extra parts, which `delete` needs."""
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        extra = (len(data) - 1) // _PART_BYTES
+        for part in range(1, extra + 1):
+            piece = data[part * _PART_BYTES : (part + 1) * _PART_BYTES]
+            self._ask("set", self._full(f"{key}#{part}"), piece)
+        self._ask("set", self._full(key), extra.to_bytes(4, "little") + data[:_PART_BYTES])
+        return extra
+
+    def get(self, keys: Sequence[str]) -> list[Any]:
+        """The values of keys that are known to be there."""
+        values = []
+        heads = self._ask("multi_get", [self._full(key) for key in keys])
+        for key, head in zip(keys, heads, strict=True):
+            extra = range(1, int.from_bytes(head[:4], "little") + 1)
+            parts = [self._ask("get", self._full(f"{key}#{part}")) for part in extra]
+            values.append(b"".join([head[4:], *parts]))
+        return [pickle.loads(value) for value in values]
+
+    def settle(self, key: str, value: object) -> Any:
+        """Store a small value unless another rank was first. Returns the one that stands."""
+        if self._prefix is None:
+            self._deferred.append((key, value))
+            return value
+        data = bytes(4) + pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        return pickle.loads(self._ask("compare_set", self._full(key), b"", data)[4:])
+
+    def swap(self, key: str, expected: bytes, desired: bytes) -> bytes:
+        """Compare and set raw bytes; an absent key counts as empty. Returns what then stands."""
+        return bytes(self._ask("compare_set", self._full(key), expected, desired))
+
+    def add(self, key: str, amount: int) -> int:
+        return int(self._ask("add", self._full(key), amount))
+
+    def delete(self, key: str, extra_parts: int = 0) -> None:
+        for part in range(1, extra_parts + 1):
+            self._ask("delete_key", self._full(f"{key}#{part}"))
+        self._ask("delete_key", self._full(key))
+
+    def private_store(self, key: str) -> Any:
+        return dist.PrefixStore(self._full(key), self._store)  # type: ignore[attr-defined]
+
+    def dead_neighbours(self) -> list[int]:
+        """Those of the two adjacent ranks that are known to have died."""
+        if self._prefix is None:
+            return []
+        for rank in {(self.rank - 1) % self.size, (self.rank + 1) % self.size}:
+            if rank not in self._neighbours and self.has(f"process/{rank}"):
+                [self._neighbours[rank]] = self.get([f"process/{rank}"])
+        return [rank for rank, process in self._neighbours.items() if has_ended(process)]
+
+    def polls(self, seconds: float) -> Iterator[float]:
+        """Yield the time waited so far, again and again, until `seconds` have passed.
+
+        The store's own blocking wait would lock out other threads and ignore Ctrl-C.
+        """
+        longest_pause = max(0.002, self.size * 50e-6)  # Bounds the load on the store's server.
+        start = time.monotonic()
+        while True:
+            waited = time.monotonic() - start
+            yield waited
+            if waited >= seconds:
+                return
+            time.sleep(min(waited / 16 + 50e-6, longest_pause))
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        return self._caller.call(self._silence, getattr(self._store, method), *arguments)
+
+    def _full(self, key: str) -> str:
+        return f"{self._prefix}{key}"
+
+
+_channels: weakref.WeakKeyDictionary[Any, StoreCommunicator] = weakref.WeakKeyDictionary()
+
+
+def channel_for(group: dist.ProcessGroup | None) -> StoreCommunicator | None:
+    """The group's channel, or None if this process is on its own."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    member_of = dist.group.WORLD if group is None else group
+    if not isinstance(member_of, dist.ProcessGroup):
+        raise CheckpointingException(
+            f"process_group must be a group that this rank belongs to, not {group!r}"
+        )
+    if member_of.size() == 1:
+        return None
+    if member_of not in _channels:
+        _channels[member_of] = StoreCommunicator(
+            _store_of(member_of), member_of.rank(), member_of.size()
+        )
+    return _channels[member_of]
+
+
+def _store_of(group: dist.ProcessGroup) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)  # Older torch has no public way.

@@ -1,1 +1,0 @@
-"""The steps of a save and of a load."""

@@ -1,0 +1,1 @@
+"""A load, from a location to filled tensors."""

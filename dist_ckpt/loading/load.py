@@ -1,0 +1,231 @@
+"""The steps of one collective load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from ..adapters.dispatch import LoadAdapters
+from ..adapters.load_context import LoadContext, Need
+from ..commit.record import COMMON_PT
+from ..distributed.host import free_memory, host_name
+from ..distributed.rounds import CollectiveCall
+from ..errors import CheckpointingException
+from ..planning.layout import Layout
+from ..planning.matching import MINDING_MISSING, RAISING, StrictHandling
+from ..planning.readers import Transfers, assign_readers
+from ..planning.transport import PackedLayout, pack_layout, unpack_layouts
+from ..planning.validation import merge_layouts
+from ..reporting import CheckpointStats, Stopwatch
+from ..serialization.decoding import Decoder
+from ..state.leaves import StateDict
+from ..state.shards import LocalShards
+from ..state.tree import Path, StateTree, key_of
+from ..storage.guard import StallGuard
+from ..storage.location import Location, StorageOptions, open_store
+from .conflicts import check_unrestored, separate_differing_ties
+from .discover import Checkpoint, CheckpointRef, locate
+from .fill import ShardLoader, placeholder_warnings
+from .own_values import entries_of_others, entries_of_some, read_own_values
+from .shared_reads import exchange_parts, own_parts
+from .source import CheckpointSource
+from .throttle import MemoryNeed, Turn, assign_turns, taking
+
+# A pickle is in memory as bytes, as text (protocol 2 stores arrays so) and as its value.
+_COMMON_STATE_COPIES = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    location: Location
+    strategy: object
+    storage_options: StorageOptions
+    strict: StrictHandling
+    validate: bool
+    verify: bool
+    memory_budget: int
+    ranks_at_once: int | Literal["auto"] | None
+    share_reads: bool
+    # Whether all ranks get the plain values that only the first rank had.
+    keep_first: bool = True
+
+
+class _Request(NamedTuple):
+    layout: PackedLayout | Layout
+    need: MemoryNeed | None
+    objects: dict[str, Need]
+    served: set[str]  # Keys that are asked for by another name, or were read while planning.
+    named: set[Path]  # Of the entries that only some ranks had, those that the request has.
+
+
+class _LoadPlan(NamedTuple):
+    missing: set[str]
+    turn: Turn | None
+    transfers: Transfers
+    warnings: list[str]
+    named: set[Path]  # By any rank, if the world size has changed.
+
+
+class Load:
+    options: LoadOptions
+    missing: set[str]
+
+    def __init__(self, operation: CollectiveCall) -> None:
+        self._operation = operation
+        self._stopwatch = Stopwatch()
+
+    def run(self, state: Mapping[Any, Any], options: Callable[[], LoadOptions]) -> StateDict:
+        """A step that calls the user's code, which may hold collectives, has a round to itself."""
+        operation = self._operation
+        with self._stopwatch.phase("planning"):
+            located = operation.gather_and_decide(
+                "preparing to load", lambda: self._prepare(options()), self._locate
+            )
+            operation.run_on_all("opening the checkpoint", lambda: self._open(located))
+            self.missing, turn, transfers, self._warnings, named = operation.scatter(
+                "checking the request", lambda: self._request(state), self._give_orders
+            )
+        with self._stopwatch.phase("reading"):
+            operation.run_on_all("reading", lambda: self._read(turn, transfers, named))
+            if self.options.share_reads:
+                shards, budget = self._loader.destinations, self.options.memory_budget
+                operation.run_on_all(
+                    "sharing what was read",
+                    lambda: exchange_parts(operation, transfers, shards, budget),
+                )
+            operation.run_on_all("restoring", self._assemble)
+        return self._result
+
+    @property
+    def unexpected(self) -> set[str]:
+        return self._loader.unexpected | self._stored.unexpected
+
+    @property
+    def warnings(self) -> list[str]:
+        own = self._loader.warnings + self._stored.warnings + placeholder_warnings(self._decoder)
+        return self._warnings + own
+
+    def stats(self) -> CheckpointStats:
+        return CheckpointStats(
+            operation="load",
+            location=self._guard.store.path(),
+            rank=self._operation.rank,
+            nbytes=self._loader.nbytes,
+            planning_seconds=self._stopwatch.seconds["planning"],
+            reading_seconds=self._stopwatch.seconds["reading"],
+        )
+
+    def _prepare(self, options: LoadOptions) -> dict[str, object]:
+        """Returns the settings on which the ranks must agree."""
+        self.options = options
+        self._decoder = Decoder(verify=options.verify)
+        store = open_store(options.location, options.storage_options)
+        self._guard = StallGuard(
+            store, self._operation.timeout, retry_missing_files=self._operation.size > 1
+        )
+        return {
+            "strict": options.strict in MINDING_MISSING,
+            "validate_access_integrity": options.validate,
+            "ranks_at_once": options.ranks_at_once,
+            "share_reads": options.share_reads,
+            "memory_budget": options.share_reads and options.memory_budget,
+        }
+
+    def _locate(self, settings: list[dict[str, object]]) -> CheckpointRef:
+        for name, value in settings[0].items():
+            if any(own[name] != value for own in settings):
+                raise CheckpointingException(f"All ranks must pass the same {name}")
+        return self._guard.run(lambda: locate(self._guard.store, verify=self.options.verify))
+
+    def _open(self, located: CheckpointRef) -> None:
+        strategy = self.options.strategy
+        self._checkpoint = self._guard.run(lambda: Checkpoint(self._guard, located, strategy))
+
+    def _request(self, state: Mapping[Any, Any]) -> _Request:
+        options, operation = self.options, self._operation
+        self._source = source = CheckpointSource(
+            self._guard, self._checkpoint, self._decoder, options.memory_budget
+        )
+        self._stored = stored = LoadContext(
+            source, operation.rank, operation.size, options.strict not in RAISING
+        )
+        adapters = LoadAdapters(state, stored)
+        self._tree = tree = StateTree(state, adapters)
+        adapters.finish_planning()
+        shards = self._match()
+        if separate_differing_ties(stored, shards, tree.leaves):
+            shards = self._match()
+        self._named = set(filter(tree.has, entries_of_some(stored)))
+        need = None
+        if options.ranks_at_once:
+            need = self._memory_need()
+            # The common state waits for this rank's turn, with the memory that it takes.
+            source.whole_values = None
+            vars(stored).pop("outline", None)
+        is_default = options.strict is StrictHandling.ASSUME_OK_UNEXPECTED
+        objects = {key_of(path): need for path, need in stored.objects.items() if is_default}
+        shown = options.validate or options.share_reads or options.strict in MINDING_MISSING
+        layout = pack_layout(shards.layout, operation.rank) if shown else ()
+        served = set(stored.spoken_for)
+        if stored.ties or (objects and not shown):
+            keys = {spec.key for spec in shards.layout}
+            served |= {stored.ties[key] for key in keys & stored.ties.keys()}
+            served |= set() if shown else keys
+        return _Request(layout, need, objects, served, self._named)
+
+    def _match(self) -> LocalShards:
+        shards, strict = LocalShards(self._tree.leaves), self.options.strict
+        self._loader = self._guard.run(lambda: ShardLoader(self._checkpoint, shards, strict))
+        return shards
+
+    def _memory_need(self) -> MemoryNeed:
+        common = self._guard.run(lambda: self._checkpoint.store.size(COMMON_PT)) or 0
+        transient = self.options.memory_budget + _COMMON_STATE_COPIES * common
+        return MemoryNeed(host_name(), free_memory(), transient, self._loader.bytes_to_allocate())
+
+    def _give_orders(self, requests: list[_Request]) -> list[_LoadPlan]:
+        options, layouts = self.options, unpack_layouts(request.layout for request in requests)
+        if options.validate:
+            try:
+                merge_layouts(layouts)
+            except CheckpointingException as error:
+                way_out = "To load any other selection, pass validate_access_integrity=False."
+                raise type(error)(f"{error}\n{way_out}") from None
+        served = {key for request in requests for key in request.served}
+        missing = self._checkpoint.matcher.missing_keys(layouts, options.strict, served)
+        turns = assign_turns(
+            [request.need for request in requests if request.need],
+            None if options.ranks_at_once == "auto" else options.ranks_at_once,
+        )
+        transfers: list[Transfers] = [{} for _ in requests]
+        if options.share_reads:
+            # Another library's item has one checksum, so a part of it costs as much as all.
+            may_cut = not self._source.is_foreign
+            transfers = assign_readers(layouts, self._source.tensors, may_cut=may_cut)
+        warnings = []
+        if objects := {key: need for request in requests for key, need in request.objects.items()}:
+            requested = {spec.key for layout in layouts for spec in layout} | served
+            warnings = check_unrestored(self._source.tensors, objects, requested)
+        named: set[Path] = set()
+        if self._stored.saved_size != len(requests):
+            named = named.union(*(request.named for request in requests))
+        return [
+            _LoadPlan(missing, turns[rank] if turns else None, own, warnings, named)
+            for rank, own in enumerate(transfers)
+        ]
+
+    def _read(self, turn: Turn | None, transfers: Transfers, named: set[Path]) -> None:
+        options, stored = self.options, self._stored
+        budget, parts = options.memory_budget, own_parts(transfers, self._operation.rank)
+        others = entries_of_others(stored, self._named, named, keep_first=options.keep_first)
+        with taking(turn, self._operation):
+            self._common = read_own_values(self._source, stored, self._tree, others)
+            self._tree.absorb(self._common)
+            self._values = self._guard.run(lambda: self._loader.fill(self._decoder, budget, parts))
+
+    def _assemble(self) -> None:
+        self._loader.finish()
+        for step in self._stored.before_restoring:
+            step()
+        self._result = self._tree.assemble(self._common, self._values)

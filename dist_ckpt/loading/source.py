@@ -1,0 +1,72 @@
+"""An opened checkpoint as the adapters use it, with a deadline on every read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..geometry import Box
+from ..planning.layout import TensorInfo
+from ..planning.matching import StrictHandling
+from ..plugins.reading import DEFAULT_MEMORY_BUDGET
+from ..serialization.decoding import Decoder
+from ..state.leaves import ShardedTensor, StateDict
+from ..state.notes import Notes
+from ..state.shards import LocalShards
+from ..state.tree import Path
+from ..storage.guard import StallGuard
+from .discover import Checkpoint
+from .fill import ShardLoader
+
+
+class CheckpointSource:
+    def __init__(
+        self,
+        guard: StallGuard,
+        checkpoint: Checkpoint,
+        decoder: Decoder,
+        memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    ) -> None:
+        self._guard, self._checkpoint, self._decoder = guard, checkpoint, decoder
+        self._memory_budget = memory_budget
+        reader = checkpoint.reader
+        self.tensors, self.object_keys = reader.tensors, reader.object_keys
+        self.unsupported = reader.unsupported
+        self.is_foreign = checkpoint.located.record is None
+        self.whole_values: StateDict | None = None  # If `plain_values` has read all there is.
+
+    def notes(self) -> Notes:
+        return self._guard.run(lambda: self._checkpoint.notes)
+
+    def placed_tensors(self) -> Mapping[str, tuple[Path, TensorInfo]]:
+        if file := self._checkpoint.common_file:
+            plain = self._guard.run(lambda: file.tensors)
+            return {key: (own.path, own.info) for key, own in plain.items()}
+        paths = self._checkpoint.reader.key_paths
+        return {
+            key: (path, self.tensors[key]) for key, path in paths.items() if key in self.tensors
+        }
+
+    def plain_values(self) -> dict[Any, Any]:
+        skipped = () if self.is_foreign else self.placed_tensors()
+        values = self.read_common(skipped)
+        self.whole_values = None if skipped else values
+        return values
+
+    def read_common(self, skipped: Collection[str] = ()) -> StateDict:
+        if self.whole_values is not None:
+            return self.whole_values
+        return self._guard.run(lambda: self._checkpoint.read_common(self._decoder, skipped))
+
+    def chunks(self, key: str) -> Sequence[Box]:
+        return self._guard.run(lambda: self._checkpoint.reader.chunks(key))
+
+    def read(self, leaves: Sequence[ShardedTensor]) -> list[torch.Tensor]:
+        def work() -> list[torch.Tensor]:
+            shards = LocalShards(leaves)
+            loader = ShardLoader(self._checkpoint, shards, StrictHandling.RAISE_UNEXPECTED)
+            return loader.fill(self._decoder, self._memory_budget)
+
+        return self._guard.run(work)

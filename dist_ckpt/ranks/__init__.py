@@ -1,1 +1,0 @@
-"""Agreement between the ranks of a process group."""

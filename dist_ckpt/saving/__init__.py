@@ -1,0 +1,1 @@
+"""A save, from a state dict to its commit."""

@@ -1,0 +1,166 @@
+"""What one rank brings to a save. It refers to the caller's tensors, and copies none."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..adapters.dispatch import SaveAdapters
+from ..adapters.recording import Recording, Revisions
+from ..commit.record import OWNER_MEMBER
+from ..errors import CheckpointingException, CheckpointLayoutError
+from ..geometry import Box
+from ..memory import ShardMemory, stage
+from ..planning.layout import OBJECT, ShardSpec, TensorInfo
+from ..planning.writers import Assignment
+from ..plugins.writing import Chunk, TensorChunk
+from ..serialization.encoding import Encoded, MemberData, encode, encode_as_loaded
+from ..serialization.fingerprint import digest, fingerprint
+from ..state.leaves import StateDict, StreamedTensor
+from ..state.notes import NOTES, Notes
+from ..state.shards import LocalShards
+from ..state.tree import Path, StateTree
+from ..subclasses import PLAIN_TYPES, check_reachable, plain_view
+
+CONTENT_METADATA = "content_metadata"
+
+
+class TensorPart(NamedTuple):
+    spec: ShardSpec
+    shard: ShardMemory
+    box: Box
+
+    def chunk(self) -> TensorChunk:
+        spec, shard, box = self
+        memory = shard.memory(box)
+        content = partial(shard.staged, box) if memory is None else (memory,)
+        info = TensorInfo(spec.dtype, spec.shape)
+        return TensorChunk(spec.key, box.volume * spec.itemsize, content, info, box)
+
+
+class LocalState:
+    """The constructor raises for anything that cannot be saved."""
+
+    def __init__(
+        self,
+        state: Mapping[Any, Any],
+        content_metadata: Mapping[Any, Any] | None,
+        *,
+        rank: int,
+        size: int,
+        replicas_may_write: bool,
+        keep_placeholders: bool = False,
+        revisions: Revisions | None = None,
+    ) -> None:
+        self.recording = Recording(revisions or Revisions())
+        self._tree = tree = StateTree(state, SaveAdapters(state, rank, size, self.recording))
+        self._keep_placeholders = keep_placeholders
+        self._shards = LocalShards(tree.leaves)
+        self.layout = self._shards.layout
+        self.tensors: list[torch.Tensor] = []
+        self.streamed: dict[int, StreamedTensor] = {}
+        self._objects: dict[int, Encoded] = {}
+
+        reachable: set[type] = set(PLAIN_TYPES)
+        for position, spec in enumerate(self.layout):
+            leaf = self._shards.leaf(position)
+            data = leaf.data
+            if spec.dtype == OBJECT:
+                if spec.is_main or replicas_may_write:
+                    what = f"the object {spec.key!r}"
+                    self._objects[position] = self._encode(data, what, listed=True)
+            elif isinstance(leaf, StreamedTensor):
+                self.streamed[position] = leaf
+            elif spec.box is not None:
+                if data is None or data.is_meta:
+                    raise CheckpointLayoutError(f"ShardedTensor {spec.key!r} has no data to save")
+                if type(data) not in reachable and plain_view(data) is None:
+                    check_reachable(spec.key, data)
+                    reachable.add(type(data))
+                self.tensors.append(data)
+        self.common = _with_content_metadata(tree.common(), content_metadata)
+        if NOTES in self.common:  # Those of the checkpoint that is being converted.
+            self.common = copy.copy(self.common)
+            self._add_notes(self.common.pop(NOTES))
+        self._encoded_common: Encoded | None = None
+        self._notes: dict[str, bytes] = {}
+        if rank == 0:
+            self.adopt(self.common, {})
+
+    def containers(self) -> set[Path]:
+        return self._tree.containers()
+
+    def adopt(self, common: StateDict, notes: Notes) -> None:
+        """On the first rank: store this common state, and these notes too."""
+        self._add_notes(notes)
+        self._encoded_common = self._encode(common, "state")
+        self._notes = notes_member(self.recording.notes, partial(self._encode, what="the notes"))
+        self.tensors += self._encoded_common.staged_tensors()
+
+    def tensor_parts(self, assignments: Sequence[Assignment]) -> Iterator[TensorPart]:
+        for position, box in assignments:
+            spec = self.layout[position]
+            if spec.dtype != OBJECT and position not in self.streamed:
+                data = self._shards.leaf(position).data
+                yield TensorPart(spec, self._shards.memory(position, data, spec.box or box), box)
+
+    def whole_data(self, position: int, box: Box) -> torch.Tensor | None:
+        return self._shards.whole_data(position, box)
+
+    def tensor_chunks(self, assignments: Sequence[Assignment]) -> list[TensorChunk]:
+        chunks = [part.chunk() for part in self.tensor_parts(assignments)]
+        for position, box in assignments if self.streamed else ():
+            if leaf := self.streamed.get(position):
+                spec, content = self.layout[position], partial(stage, leaf.fill, leaf.dtype, box)
+                info = TensorInfo(spec.dtype, spec.shape)
+                chunks.append(TensorChunk(spec.key, box.volume * spec.itemsize, content, info, box))
+        return chunks
+
+    def object_chunks(self, assignments: Sequence[Assignment]) -> list[Chunk]:
+        archives = {
+            self.layout[position].object_name: self._objects[position].archive()
+            for position, _ in assignments
+            if position in self._objects
+        }
+        return [Chunk(name, sum(map(len, archive)), archive) for name, archive in archives.items()]
+
+    def common_members(self, folder: str) -> dict[str, MemberData]:
+        """OWNER_MEMBER must stay the first: `common_name` looks for it in the file's head."""
+        encoded = self._encoded_common
+        return encoded.members({OWNER_MEMBER: folder.encode()} | self._notes) if encoded else {}
+
+    def digests(self, assignments: Sequence[Assignment]) -> list[tuple[str, Box, bytes]]:
+        tensors = self.tensor_chunks(assignments)
+        return [(chunk.key, chunk.box, digest(chunk.pieces())) for chunk in tensors] + [
+            (self.layout[position].key, box, fingerprint(self._shards.leaf(position).data))
+            for position, box in assignments
+            if self.layout[position].dtype == OBJECT
+        ]
+
+    def _add_notes(self, notes: Notes) -> None:
+        for section, own in notes.items():
+            self.recording.notes[section].update(own)
+
+    def _encode(self, value: Any, what: str, *, listed: bool = False) -> Encoded:
+        if self._keep_placeholders:
+            return encode_as_loaded([value] if listed else value)
+        return encode(value, what, listed=listed)
+
+
+def notes_member(notes: Notes, encoder: Callable[[Notes], Encoded]) -> dict[str, bytes]:
+    notes = {section: own for section, own in notes.items() if own}
+    return {NOTES: b"".join(encoder(notes).archive())} if notes else {}
+
+
+def _with_content_metadata(common: StateDict, metadata: Mapping[Any, Any] | None) -> StateDict:
+    if metadata is None:
+        return common
+    if not isinstance(metadata, Mapping):
+        raise CheckpointingException(f"content_metadata must be a dict, not {metadata!r}")
+    # Megatron-LM passes a process group under this name, for Megatron-Core to drop.
+    stored = {key: value for key, value in metadata.items() if key != "dp_cp_group"}
+    return common | {CONTENT_METADATA: stored}

@@ -1,0 +1,89 @@
+"""The first rank's part in a save: it claims the location, and commits once all have written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..commit.conditional import BucketTransaction
+from ..commit.record import DCP_METADATA, MEGATRON_JSON, Format, current_record
+from ..commit.rename import Transaction
+from ..concurrency import run_together
+from ..errors import CheckpointingException, CheckpointStorageError
+from ..loading.discover import Checkpoint, check_nothing_is_hidden, locate
+from ..planning.layout import TensorInfo
+from ..plugins.reading import ForeignReader
+from ..plugins.writing import SaveShardedStrategy, SaveSummary
+from ..reporting import log
+from ..storage.guard import StallGuard
+from ..storage.store import Checksum
+from .rank_write import WriteReceipt
+
+
+class Publisher:
+    def __init__(
+        self,
+        guard: StallGuard,
+        strategy: SaveShardedStrategy,
+        folder: str,
+        *,
+        overwrite: bool,
+        metrics: Mapping[str, float],
+    ) -> None:
+        self._guard = guard
+        self._strategy = strategy
+        kind = BucketTransaction if guard.store.has_atomic_put else Transaction
+        self._transaction = kind(guard.store, folder, overwrite=overwrite, metrics=metrics)
+        self.warnings = self._transaction.warnings
+
+    def claim(self) -> None:
+        store, begin = self._guard.store, self._transaction.claim
+        if store.is_remote:  # In one round trip; `clean_up` takes the claim back.
+            self._guard.run(lambda: run_together(lambda: check_nothing_is_hidden(store), begin))
+        else:
+            self._guard.run(lambda: check_nothing_is_hidden(store))
+            self._guard.run(begin)
+
+    def prepare(self, tensors: Mapping[str, TensorInfo], written: Sequence[WriteReceipt]) -> None:
+        strategy, folder = self._strategy, self._transaction.folder
+        receipts = [receipt for receipt, _ in written]
+        summary = SaveSummary(self._guard.store.within(folder), folder, tensors, receipts)
+
+        def work() -> None:
+            self._transaction.prepare(
+                Format(strategy.backend, strategy.version),
+                strategy.build_index(summary),
+                next(common for _, common in written if isinstance(common, Checksum)),
+                strategy.build_dcp_metadata(summary),
+                self._foreign_files,
+            )
+
+        self._guard.run(work)
+
+    def publish(self) -> None:
+        self._guard.run(self._transaction.publish)
+
+    def clean_up(self) -> None:
+        """Delete what the save replaced, or its own files if it was not committed."""
+        try:
+            if not self._guard.abandoned:
+                self._guard.run(self._transaction.clean_up)
+        except CheckpointingException as error:
+            log.warning("Files that are of no use stay until the next save there: %s", error)
+        finally:
+            self._transaction.end()
+
+    def _foreign_files(self) -> list[str]:
+        """The data files of another library's checkpoint that this save is replacing."""
+        store = self._guard.store
+        has_metadata = store.size(DCP_METADATA) is not None  # Megatron's zarr has only the marker.
+        try:
+            if (not has_metadata and store.size(MEGATRON_JSON) is None) or current_record(store):
+                return []
+            reader = Checkpoint(self._guard, locate(store, verify=False)).reader
+        except CheckpointStorageError:
+            raise
+        except CheckpointingException as error:
+            if has_metadata:
+                self.warnings.append(f"The replaced checkpoint's files may be left behind: {error}")
+            return []
+        return sorted(reader.data_files()) if isinstance(reader, ForeignReader) else []

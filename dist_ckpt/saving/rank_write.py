@@ -1,0 +1,47 @@
+"""The one write path: a rank's share of a save, on its way to storage. It needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..commit.rename import write_common
+from ..concurrency import run_together
+from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk, WriteJob
+from ..serialization.packing import Members, rough_size, write_archive
+from ..storage.guard import StallGuard
+from ..storage.store import Checksum
+
+
+class WriteReceipt(NamedTuple):
+    receipt: Any
+    common: Checksum | None
+
+
+@dataclass(frozen=True)
+class RankWrite:
+    strategy: SaveShardedStrategy
+    folder: str
+    rank: int
+    tensors: Sequence[TensorChunk]
+    objects: Sequence[Chunk]
+    common: Members  # Empty except on the first rank.
+    note: Any = None
+
+    def write(self, guard: StallGuard, cancelled: Callable[[], bool] = bool) -> WriteReceipt:
+        """Returns once the share is durable."""
+        store = guard.store.within(self.folder)
+        fill = partial(write_archive, members=self.common)
+        common = partial(write_common, store, fill, rough_size(self.common))
+
+        def work() -> WriteReceipt:
+            job = WriteJob(store, self.rank, self.tensors, self.objects, self.note, guard.timeout)
+            if not self.common:
+                return WriteReceipt(self.strategy.write(job), None)
+            if store.is_remote:  # It spares a round trip.
+                return WriteReceipt(*run_together(partial(self.strategy.write, job), common))
+            return WriteReceipt(self.strategy.write(job), common())
+
+        return guard.run(work, cancelled)

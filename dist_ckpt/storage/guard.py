@@ -1,0 +1,165 @@
+"""Deadlines for storage that stalls, and patience with storage that lags."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+from ..concurrency import Task
+from ..errors import CheckpointTimeoutError
+from .store import Bytes, FileWriter, Head, MissingFileError, Store
+
+Result = TypeVar("Result")
+
+_LONGEST_PATIENCE = 10.0
+
+
+class StallGuard:
+    """Runs storage work so that its caller can give up on it.
+
+    A blocked system call cannot be interrupted, so the work gets a thread of its own. Once the
+    caller has given up, that thread's next use of a store raises: it cannot commit late.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        timeout: float,
+        *,
+        retry_missing_files: bool = False,
+    ) -> None:
+        self._store = store
+        self.timeout = timeout
+        self._patience = min(_LONGEST_PATIENCE, timeout / 2) if retry_missing_files else 0.0
+        self._patient_until: float | None = None
+        self._last_sign_of_life = time.monotonic()
+        self.abandoned = False
+
+    @property
+    def store(self) -> GuardedStore:
+        return GuardedStore(self._store.supervised_by(self), self, "")
+
+    def run(self, work: Callable[[], Result], cancelled: Callable[[], bool] = bool) -> Result:
+        """Raises once `work` has not used the store for a whole timeout."""
+        task = Task(work)
+        self.note_progress()
+        try:
+            if not task.see_through(cancelled, lambda: self._last_sign_of_life + self.timeout):
+                raise CheckpointTimeoutError(
+                    f"The storage at {self._store.path()} did not answer for "
+                    f"{self.timeout:g} s; if it is only slow, pass a longer timeout"
+                )
+        except BaseException:
+            self.abandoned = True
+            raise
+        return task.result()
+
+    def another(self) -> StallGuard:
+        return StallGuard(self._store, self.timeout, retry_missing_files=self._patience > 0)
+
+    def note_progress(self) -> None:
+        if self.abandoned:
+            raise CheckpointTimeoutError(f"The work on {self.store.path()} was abandoned")
+        self._last_sign_of_life = time.monotonic()
+
+    def retry_missing(self, attempt: Callable[[], Result], folder: str = "") -> Result:
+        """Retry for a while: NFS can show another host's new file late."""
+        while True:
+            self.note_progress()
+            try:
+                return attempt()
+            except MissingFileError:
+                self._patient_until = self._patient_until or time.monotonic() + self._patience
+                if time.monotonic() >= self._patient_until:
+                    raise
+            time.sleep(0.05)
+            # Listing a folder makes an NFS client drop what it has cached about it.
+            for name in {"", folder}:
+                self.store.list(name)
+
+
+class GuardedStore(Store):
+    """A folder of a store, whose every use is a sign of life to a watch."""
+
+    def __init__(self, store: Store, guard: StallGuard, folder: str) -> None:
+        self._store, self._guard, self._folder = store, guard, folder
+        self.take_tuning(store)
+
+    def within(self, folder: str) -> GuardedStore:
+        return GuardedStore(self._store, self._guard, self._name(folder))
+
+    def as_file(self) -> tuple[GuardedStore, str] | None:
+        """If the location is a file: the folder that holds it, and its name there."""
+        if self._folder or (parent := self._store.parent()) is None:
+            return None
+        folder = GuardedStore(parent.supervised_by(self._guard), self._guard, "")
+        name = self.path().rpartition("/")[2]
+        return (folder, name) if name not in ("", "..") and folder.size(name) is not None else None
+
+    def path(self, name: str = "") -> str:
+        return self._store.path(self._name(name))
+
+    def address(self) -> str:
+        return self._store.address()
+
+    @contextmanager
+    def create(self, name: str, size_hint: int = 0) -> Iterator[FileWriter]:
+        with self._use().create(self._name(name), size_hint) as file:
+            yield _GuardedWriter(file, self._guard)
+
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        read = partial(self._store.read_into, self._name(name), offset, buffers)
+        self._guard.retry_missing(read, self._folder)
+
+    def existing_size(self, name: str) -> int:
+        size = partial(self._store.existing_size, self._name(name))
+        return self._guard.retry_missing(size, self._folder)
+
+    def size(self, name: str) -> int | None:
+        return self._use().size(self._name(name))
+
+    def list(self, folder: str = "") -> list[str]:
+        return self._use().list(self._name(folder))
+
+    def delete(self, name: str) -> None:
+        self._use().delete(self._name(name))
+
+    def delete_file(self, name: str) -> None:
+        self._use().delete_file(self._name(name))
+
+    def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
+        return self._use().put(self._name(name), data, if_version)
+
+    def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
+        return self._use().copy(self._name(source), self._name(name), if_version)
+
+    def link(self, source: str, name: str) -> bool:
+        return self._use().link(self._name(source), self._name(name))
+
+    def abort_writes(self, name: str) -> None:
+        self._use().abort_writes(self._name(name))
+
+    def head(self, name: str, length: int) -> Head | None:
+        return self._use().head(self._name(name), length)
+
+    def promote(self, draft: str, name: str) -> None:
+        self._use().promote(self._name(draft), self._name(name))
+
+    def _use(self) -> Store:
+        self._guard.note_progress()
+        return self._store
+
+    def _name(self, name: str) -> str:
+        return f"{self._folder}/{name}" if self._folder and name else self._folder or name
+
+
+class _GuardedWriter:
+    def __init__(self, file: FileWriter, guard: StallGuard) -> None:
+        self._file, self._guard = file, guard
+
+    def write(self, buffers: Sequence[Bytes], *, stable: bool = False) -> None:
+        self._file.write(buffers, stable=stable)
+        self._guard.note_progress()

@@ -1,0 +1,177 @@
+"""A botocore client, made from the options that s3fs takes.
+
+s3fs's own client does all hashing and copying on one event loop, and cannot stream a request from
+a list of buffers.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any
+
+import botocore.session
+from botocore import UNSIGNED, exceptions, handlers, loaders
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+from urllib3.exceptions import HTTPError
+
+from ...errors import CheckpointingException
+from ..remote import PASSING_STATUSES, Failure
+from .parts import Body
+
+Reply = dict[str, Any]
+
+_CLIENT_ARGUMENTS = {
+    "key": "aws_access_key_id",
+    "username": "aws_access_key_id",
+    "secret": "aws_secret_access_key",
+    "password": "aws_secret_access_key",
+    "token": "aws_session_token",
+    "endpoint_url": "endpoint_url",
+    "use_ssl": "use_ssl",
+}
+_OPTIONS = {
+    *_CLIENT_ARGUMENTS,
+    *("anon", "profile", "client_kwargs", "config_kwargs"),
+    *("s3_additional_kwargs", "requester_pays", "max_concurrency"),
+}
+# They tune caches and file objects that this store does not have.
+_IGNORED_OPTIONS = {
+    *("default_block_size", "default_fill_cache", "default_cache_type", "fixed_upload_size"),
+    *("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"),
+    *("cache_regions", "version_aware", "local_expiry_check"),
+}
+_CONFIG = {
+    "connect_timeout": 5,
+    "read_timeout": 30,
+    "max_pool_connections": 256,
+    # Not every server knows the newer checksums. The signature covers each body in any case.
+    "request_checksum_calculation": "when_required",
+    "response_checksum_validation": "when_required",
+}
+_PASSING_CODES = {
+    *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
+    *("SlowDown", "InternalError", "OperationAborted", "ConditionalRequestConflict"),
+}
+_EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired"}
+_BROKEN_CONNECTION = (
+    *(exceptions.HTTPClientError, exceptions.IncompleteReadError),
+    *(ResponseParserError, HTTPError, ConnectionError, TimeoutError),
+)
+# Calls in quick succession share connections, and later ones see renewed credential files.
+_CLIENT_SECONDS = 60
+
+_clients: dict[str, tuple[float, Any]] = {}
+_lock = threading.Lock()
+
+
+def _forget_clients() -> None:
+    global _clients, _lock
+    _clients, _lock = {}, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_clients)  # A child must not use its parent's sockets.
+
+
+class Bucket:
+    """Sends requests, once each. It keeps one client for as long as the credentials are good."""
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        if unknown := sorted(map(str, options.keys() - _OPTIONS - _IGNORED_OPTIONS)):
+            raise CheckpointingException(
+                f"storage_options for S3 has no {', '.join(unknown)}; it takes "
+                f"{', '.join(sorted(_OPTIONS))}. The region goes in client_kwargs, as region_name"
+            )
+        self.name, self._options = name, options
+        self._client: Any = None
+        self._process = 0
+
+    def send(self, method: str, expected: Collection[str] = (), **fields: Any) -> Reply:
+        """An error whose code is `expected` gives the reply {"Refused": code}."""
+        if self._process != os.getpid():
+            self._client, self._process = client_for(self._options), os.getpid()
+        client = self._client
+        reply = self._send(client, method, {*expected, *_EXPIRED_CODES}, fields)
+        if reply.get("Refused") not in _EXPIRED_CODES:
+            return reply
+        self._client = client_for(self._options, expired=client)
+        return self._send(self._client, method, expected, fields)
+
+    def _send(self, client: Any, method: str, expected: Collection[str], fields: Reply) -> Reply:
+        extra = dict(self._options.get("s3_additional_kwargs", {}))
+        if self._options.get("requester_pays"):
+            extra["RequestPayer"] = "requester"
+        # The source of a copy is encrypted with the same key of the customer's.
+        extra |= {
+            f"CopySource{n}": value for n, value in extra.items() if n.startswith("SSECustomer")
+        }
+        model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
+        extra = {name: value for name, value in extra.items() if name in model.input_shape.members}
+        body = {"Body": Body(fields["Body"])} if "Body" in fields else {}
+        try:
+            reply: Reply = getattr(client, method)(**(extra | fields | body), Bucket=self.name)
+        except exceptions.ClientError as error:
+            if _code(error) not in expected:
+                raise
+            return {"Refused": _code(error)}
+        return reply
+
+
+def client_for(options: Mapping[str, Any], expired: object = None) -> Any:
+    environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    identity, now = repr((options, environment)), time.monotonic()
+    with _lock:
+        for old in [key for key, (made, _) in _clients.items() if now - made > _CLIENT_SECONDS]:
+            del _clients[old]
+        if identity not in _clients or _clients[identity][1] is expired:
+            _clients[identity] = now, _new_client(options)
+        return _clients[identity][1]
+
+
+def _new_client(options: Mapping[str, Any]) -> Any:
+    arguments = {to: options[name] for name, to in _CLIENT_ARGUMENTS.items() if name in options}
+    config = _CONFIG | options.get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
+    if options.get("anon"):
+        config["signature_version"] = UNSIGNED
+    session = botocore.session.Session(profile=options.get("profile"))
+    session.register_component("data_loader", _loader())
+    # Asking before each body costs a round trip.
+    session.unregister("before-call.s3", handlers.add_expect_header)
+    session.register("before-sign.s3.DeleteObjects", _add_md5)
+    arguments |= options.get("client_kwargs", {})
+    return session.create_client("s3", config=Config(**config), **arguments)
+
+
+@cache
+def _loader() -> Any:
+    """It keeps the parsed description of the service, which is most of a new client's cost."""
+    return loaders.create_loader()
+
+
+def _add_md5(request: Any, **_: object) -> None:
+    """Older servers insist on it."""
+    if "Content-MD5" not in request.headers:
+        digest = hashlib.md5(request.body, usedforsecurity=False).digest()
+        request.headers["Content-MD5"] = base64.b64encode(digest).decode()
+
+
+def _code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code"))
+
+
+def classify(error: Exception) -> Failure:
+    if isinstance(error, exceptions.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if status in PASSING_STATUSES or _code(error) in _PASSING_CODES:
+            return Failure.PASSING
+        # Without a name, the error's body was cut off, or what answered is no S3 server.
+        return Failure.UNREACHABLE if _code(error).isdigit() else Failure.FINAL
+    if isinstance(error, exceptions.ConnectionError):
+        return Failure.UNREACHABLE
+    return Failure.PASSING if isinstance(error, _BROKEN_CONNECTION) else Failure.FINAL

@@ -1,0 +1,147 @@
+"""Reads the `.metadata` of Megatron and DCP as inert data, so that neither need be installed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from dist_ckpt.geometry import Box, Shape, flat_range_boxes
+from dist_ckpt.memory import dtype_name
+from dist_ckpt.planning.layout import TensorInfo
+from dist_ckpt.serialization.inert import unpickle_inert
+from dist_ckpt.serialization.limits import MAX_NESTING, check_chunk, checked_numbers, checked_shape
+from dist_ckpt.storage.store import checked_name
+
+_HIGHEST_RATIO = 1 << 16  # More than zstd reaches on zeros.
+
+
+class FileSpan(NamedTuple):
+    file: str
+    offset: int
+    length: int
+    transforms: tuple[str, ...]
+
+
+class ForeignChunk(NamedTuple):
+    """A box of the logical tensor, at element `start` of the item that stores the box `item`."""
+
+    box: Box
+    place: FileSpan
+    item: Box
+    start: int
+
+
+@dataclass
+class DcpMetadata:
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    chunks: dict[str, list[ForeignChunk]] = field(default_factory=dict)
+    byte_items: dict[str, FileSpan] = field(default_factory=dict)
+    paths: dict[str, tuple[str | int, ...]] = field(default_factory=dict)
+    files: dict[str, int] = field(default_factory=dict)  # With the least size of each.
+    save_id: object = None
+    # Items that repeat a lower rank's, each with the place of that one.
+    copies: dict[tuple[str, FileSpan], FileSpan] = field(default_factory=dict)
+
+    def merge(self, other: DcpMetadata) -> DcpMetadata:
+        """Add what a higher rank saved."""
+        for key, info in other.tensors.items():
+            if self.tensors.setdefault(key, info) != info or key in self.byte_items:
+                raise ValueError(f"it disagrees with a lower rank on the dtype or shape of {key!r}")
+            chunks = self.chunks.setdefault(key, [])
+            for chunk in other.chunks[key]:
+                if first := next((c for c in chunks if c.box == chunk.box), None):
+                    self.copies[key, chunk.place] = first.place
+                else:
+                    chunks.append(chunk)
+        for key, place in other.byte_items.items():
+            if key in self.tensors:
+                raise ValueError(f"{key!r} is a tensor only on other ranks")
+            if self.byte_items.setdefault(key, place) != place:
+                self.copies[key, place] = self.byte_items[key]
+        self.paths = other.paths | self.paths
+        self.files |= other.files
+        return self
+
+
+def parse_metadata(data: bytes) -> DcpMetadata:
+    """Raises ValueError and the like on damage, so use it under `parsing`."""
+    metadata = unpickle_inert(data).state
+    places: dict[tuple[str, Shape | None], FileSpan] = {}
+    outline = DcpMetadata()
+    for index, info in metadata["storage_data"].items():
+        offset, length = checked_numbers((info.state["offset"], info.state["length"]))
+        if (file := _text(info.state["relative_path"])) not in outline.files:
+            checked_name(file)
+        outline.files[file] = max(outline.files.get(file, 0), offset + length)
+        transforms = tuple(map(_text, info.state.get("transform_descriptors") or ()))
+        place = FileSpan(file, offset, length, transforms)
+        corner = index.state.get("offset")
+        places[_text(index.state["fqn"]), corner and checked_numbers(corner)] = place
+
+    if about := metadata.get("storage_meta"):
+        outline.save_id = about.state.get("save_id")
+    if isinstance(metadata.get("planner_data"), dict):
+        outline.paths = {key: _path(path) for key, path in metadata["planner_data"].items()}
+    for key, entry in metadata["state_dict_metadata"].items():
+        _text(key)
+        if entry.type_name.endswith(".BytesStorageMetadata"):
+            if (key, None) not in places:
+                raise ValueError(f"it names no file for {key!r}")
+            outline.byte_items[key] = places[key, None]
+            continue
+        dtype, shape = entry.state["properties"].state[0], checked_shape(entry.state["size"])
+        if not isinstance(dtype, torch.dtype):
+            raise ValueError(f"{key!r} has the unknown dtype {dtype.type_name}")
+        flattened = (metadata.get("mcore_data") or {}).get(key, {})
+        logical = flattened.get("nd_reformulated_orig_global_shape")
+        outline.tensors[key] = TensorInfo(
+            dtype_name(dtype), shape if logical is None else checked_shape(logical)
+        )
+        chunks = outline.chunks[key] = []
+        stated = (
+            Box(checked_numbers(c.state["offsets"]), checked_numbers(c.state["sizes"]))
+            for c in entry.state["chunks"]
+        )
+        for box in dict.fromkeys(box for box in stated if box.volume):
+            check_chunk(key, box, shape)
+            if (key, box.offsets) not in places:
+                raise ValueError(f"it names no file for chunk {box} of {key!r}")
+            place = places[key, box.offsets]
+            if box.volume * dtype.itemsize > place.length * _HIGHEST_RATIO:
+                raise ValueError(f"chunk {box} of {key!r} cannot fit in {place.length} bytes")
+            start = 0
+            for part in [box] if logical is None else _unflatten(box, shape, tuple(logical)):
+                chunks.append(ForeignChunk(part, place, box, start))
+                start += part.volume
+    return outline
+
+
+def _text(value: object) -> str:
+    if type(value) is not str:
+        raise ValueError("a key or a name in it is no string")
+    return value
+
+
+def _path(steps: Any) -> tuple[str | int, ...]:
+    if not 0 < len(steps) <= MAX_NESTING:
+        raise ValueError(f"a value is not nested between 1 and {MAX_NESTING} deep")
+    if not all(type(step) is str or (type(step) is int and step >= 0) for step in steps):
+        raise ValueError("a value's path holds more than names and list positions")
+    return tuple(steps)
+
+
+def _unflatten(box: Box, stored: Shape, logical: Shape) -> list[Box]:
+    """Megatron 0.8 to 0.15 store a flattened range as (cell of the grid..., range in the cell)."""
+    cell_sizes = tuple(length // parts for length, parts in zip(logical, stored[:-1], strict=True))
+    if (
+        prod(logical) != prod(stored)
+        or prod(cell_sizes) != stored[-1]
+        or box.volume != box.sizes[-1]
+    ):
+        raise ValueError(f"shape {stored} is no flattening of {logical}")
+    origin = tuple(cell * size for cell, size in zip(box.offsets[:-1], cell_sizes, strict=True))
+    start = box.offsets[-1]
+    return flat_range_boxes(Box(origin, cell_sizes), start, start + box.volume)

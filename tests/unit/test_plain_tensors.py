@@ -1,0 +1,101 @@
+"""Reading the plain tensors of the common state by key, in place, and checked."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import dist_ckpt
+from dist_ckpt import CheckpointCorruptError
+from dist_ckpt.testing.samples import values
+from dist_ckpt.tools import verify
+from tests.support.helpers import added_memory_mb, count_reads, flip, folders, whole
+from tests.support.subclasses import identical
+
+
+def test_they_get_keys_only_when_asked_and_never_count_as_unrequested(path):
+    plain = {"a": {"b": values("x", (2, 3))}, "a.b": values("y", (2,)), "w": values("z", (1,))}
+    hidden = Namespace(inside=plain["a.b"])
+    dist_ckpt.save({"leaf": whole("w", torch.ones(4)), "args": hidden, **plain}, path)
+    assert list(dist_ckpt.load_plain_tensors(path)) == ["w"]
+    expected = {"a.b": plain["a"]["b"], "state['a.b']": plain["a.b"], "state['w']": plain["w"]}
+    found = dist_ckpt.load_plain_tensors(path, common_tensors=True)
+    assert identical(found, {"w": torch.ones(4)} | expected)
+    request = {"leaf": whole("w", torch.zeros(4)), "a.b": torch.zeros(2)}
+    loaded = dist_ckpt.load(request, path, strict="raise_all")
+    assert loaded["a.b"] is request["a.b"] and identical({key: loaded[key] for key in plain}, plain)
+    assert identical(loaded["args"].inside, plain["a.b"])
+
+
+def test_those_of_the_first_release_have_keys_too():
+    frozen = Path(__file__).parents[1] / "data" / "format_1"
+    found = dist_ckpt.load_plain_tensors(frozen, common_tensors=True)
+    assert found["betas"].tolist() == [0.5, 0.75]
+
+
+def test_a_dict_that_contains_itself_still_loads(path):
+    inner = {"t": torch.ones(2)}
+    inner["self"] = inner
+    dist_ckpt.save({"inner": inner}, path)
+    loaded = dist_ckpt.load({"other": torch.zeros(1)}, path)["inner"]
+    assert loaded["self"] is loaded and loaded["t"].tolist() == [1, 1]
+
+
+def large(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(*[nn.Linear(2048, 2048) for _ in range(4)])
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_they_are_read_once_and_straight_into_the_request(path, monkeypatch, as_dict):
+    saved, fresh = large(0), large(1)
+    dist_ckpt.save({"model": saved.state_dict(), "step": 3}, path)
+    reads, request = count_reads(monkeypatch), {"model": fresh.state_dict() if as_dict else fresh}
+    assert added_memory_mb(lambda: dist_ckpt.load(request, path)) < 30
+    assert sum(reads) < 1.05 * sum(p.nbytes for p in saved.parameters())
+    assert identical(fresh.state_dict(), saved.state_dict())
+
+
+def test_the_names_of_a_wrapped_modules_state_dict(path):
+    saved, fresh = (nn.DataParallel(nn.Linear(2, 2)) for _ in range(2))
+    dist_ckpt.save({"model": saved.state_dict()}, path)
+    assert identical(
+        dist_ckpt.load({"model": fresh}, path)["model"].state_dict(), saved.state_dict()
+    )
+
+
+@pytest.mark.parametrize("position", [20, 200, 700_000, 3_000_000, -300, -30])
+def test_damage_anywhere_in_a_large_file_is_found(path, position):
+    state = {"a": values("a", (400_000,)), "b": values("b", (400_000,)), "n": 1}
+    dist_ckpt.save(state, path)
+    flip(folders(path)[0] / "common.pt", position)
+    for request in ({}, {"a": torch.zeros(400_000), "b": torch.zeros(400_000)}):
+        with pytest.raises(CheckpointCorruptError, match=r"common\.pt"):
+            dist_ckpt.load(request, path)
+    assert not verify(path).ok
+
+
+def test_verify_finds_damage_in_the_copy_that_only_megatron_reads(path):
+    dist_ckpt.save({"a": values("a", (400_000,))}, path)
+    top, own = path / "common.pt", folders(path)[0] / "common.pt"
+    top.unlink()
+    top.write_bytes(own.read_bytes())
+    flip(top, 700_000)
+    [problem] = verify(path).problems
+    assert f"copy {own.relative_to(path)} over it" in problem
+    top.write_bytes(own.read_bytes())
+    assert verify(path).ok
+
+
+def test_a_reader_follows_the_file_that_a_commit_on_s3_is_moving(s3):
+    url, tensor = s3.url(), values("a", (2_000_000,))
+    dist_ckpt.save({"a": tensor}, url, storage_options=s3.options)
+    store = dist_ckpt.open_store(url, s3.options)
+    own = next(f"{name}/common.pt" for name in store.list() if name.startswith("save-"))
+    store.delete_file(own)
+    store.write_bytes(own, store.read_bytes("common.pt"))  # As it is just after the commit.
+    opened = dist_ckpt.open_checkpoint(url, storage_options=s3.options)
+    store.delete_file(own)
+    assert identical(opened.read_common(), {"a": tensor})
