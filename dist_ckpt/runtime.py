@@ -32,9 +32,21 @@ class PendingWork(Protocol):
         """In a forked child, which must not touch its parent's work."""
 
 
-class Runtime:
+class Parts:
     def __init__(self) -> None:
         self._parts: dict[type, Any] = {}
+
+    def part(self, kind: type[Part]) -> Part:
+        """The one instance of a class that is kept here."""
+        if kind not in self._parts:
+            self._parts.setdefault(kind, kind())
+        part: Part = self._parts[kind]
+        return part
+
+
+class Runtime(Parts):
+    def __init__(self) -> None:
+        super().__init__()
         self._work: PendingWork | None = None
         self._trainer: threading.Thread | None = None
         self._chores: SimpleQueue[Callable[[], object]] | None = None
@@ -42,11 +54,6 @@ class Runtime:
         self._previous_handler: Any = None  # The program's own, while listeners replace it.
         self._depth = 0
         self._is_terminating = False
-
-    def part(self, kind: type[Part]) -> Part:
-        """This process's one instance of a class."""
-        part: Part = self._parts.get(kind) or self._parts.setdefault(kind, kind())
-        return part
 
     def finish_at_exit(self, work: PendingWork) -> bool:
         """The calling thread is the trainer's. Returns False if the program is ending already."""

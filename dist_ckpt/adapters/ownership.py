@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..runtime import runtime
 from ..serialization.fingerprint import fingerprint
 from ..state.tree import Kind, entries, is_dtensor, kind_of
 
@@ -25,7 +26,8 @@ class _Loaded:
     stale: set[int] = field(default_factory=set)
 
 
-_loaded: weakref.WeakKeyDictionary[Any, _Loaded] = weakref.WeakKeyDictionary()
+class _ByOptimizer(weakref.WeakKeyDictionary[Any, _Loaded]):
+    """What this process has loaded."""
 
 
 def note_loaded(optimizer: Any, *, has_owners: bool) -> None:
@@ -35,12 +37,14 @@ def note_loaded(optimizer: Any, *, has_owners: bool) -> None:
     whole = {
         p: own for p, own in states.items() if isinstance(p, torch.Tensor) and not is_dtensor(p)
     }
-    _loaded[optimizer] = _Loaded(sign, {id(p): sign(own) for p, own in whole.items()})
+    runtime.part(_ByOptimizer)[optimizer] = _Loaded(
+        sign, {id(p): sign(own) for p, own in whole.items()}
+    )
 
 
 def untouched_state(optimizer: Any, now_stale: Collection[int]) -> tuple[set[int], set[int]]:
     """The ids of the parameters whose state is as loaded, and of those that are known as stale."""
-    loaded = _loaded.get(optimizer)
+    loaded = runtime.part(_ByOptimizer).get(optimizer)
     if loaded is None or not loaded.signatures:
         return set(), set()
     loaded.signatures = {

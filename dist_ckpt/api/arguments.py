@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from ..distributed.communicator import channel_for
+from ..background.pending import pending
+from ..distributed.groups import group_for
 from ..errors import CheckpointingException
-from ..saving.pending import any_pending, finalize_pending
 from ..storage.location import Location, StorageOptions, open_store
 
 if TYPE_CHECKING:
@@ -46,13 +46,14 @@ def finalize_saves_to(
     checkpoint_dir: Location, storage_options: StorageOptions, group: ProcessGroup | None
 ) -> None:
     """An operation on a location comes after the saves to it that were scheduled before."""
-    if not any_pending():
+    if not pending().jobs:
         return
     try:
         location = open_store(checkpoint_dir, storage_options).path()
     except CheckpointingException:
         return  # The operation itself raises this, on all ranks.
-    finalize_pending(location, channel_for(group))
+    pending().finalize_at(location, group_for(group))
+    pending().await_clean_ups(location)
 
 
 @contextmanager

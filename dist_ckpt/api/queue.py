@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..background.buffers import pool
-from ..background.job import Call, Finalizer, SaveCall
-from ..background.lifecycle import deferring_termination, forget_queue, track_call, track_queue
-from ..background.process import WorkerProcess, pack_job
+from ..background.buffers import BufferPool
+from ..background.job import Finalizer, Job
+from ..background.pending import pending
+from ..background.process import WorkerProcess, pack_task
 from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
-from ..errors import describe
+from ..errors import CheckpointingException, describe
 from ..plugins.registry import StrategyName, resolve_save_strategy
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import log
-from ..saving.prepare import Save, SaveOptions
+from ..runtime import runtime
+from ..saving.prepare import SaveOptions, prepare
 from ..saving.staged_write import StagedWrite
 from ..saving.staging import Snapshot
-from .request import AsyncRequest, call_for
+from .request import AsyncRequest, job_for
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -30,12 +32,12 @@ if TYPE_CHECKING:
 
 class _Scheduled(NamedTuple):
     number: int
-    call: Call
+    job: Job
     finalizers: list[Finalizer]
 
 
 class AsyncCallsQueue:
-    """All ranks must make the same calls on their queues, in the same order, from one thread.
+    """All ranks must make the same calls on their queues, in the same order.
 
     Args:
         persistent: Whether to work in a process, off the trainer's GIL, or else in a thread.
@@ -56,6 +58,8 @@ class AsyncCallsQueue:
         self._scheduled: deque[_Scheduled] = deque()
         self._finalized: list[int] = []
         self._count = 0
+        self._lock = threading.RLock()
+        self._has_several_ranks = False
 
     def warm_up(
         self,
@@ -67,10 +71,10 @@ class AsyncCallsQueue:
         It starts the worker. Given a state, it also validates it, plans, and allocates its buffer.
         """
         self.finalize_all_but(0)
-        track_queue(self)
+        self._track()
         with self._begin() as operation:
-            save = Save(operation)
-            contents = save.plan(
+            prepared, local = prepare(
+                operation,
                 sharded_state_dict or {},
                 lambda: SaveOptions(
                     location=".", strategy=resolve_save_strategy(strategy), asynchronous=True
@@ -80,32 +84,18 @@ class AsyncCallsQueue:
             def start() -> None:
                 if self._worker:
                     # Unpickling these imports all that a save will need.
-                    job = pack_job(partial(repr, (StagedWrite, save.options.strategy)))
-                    self._worker.run(job, None, operation.timeout)
+                    task = pack_task(partial(repr, (StagedWrite, prepared.options.strategy)))
+                    self._worker.run(task, None, operation.timeout)
                 if sharded_state_dict:
-                    Snapshot(save, contents, "").release()
+                    Snapshot(operation, prepared, local).release()
 
             operation.run_on_all("warming up", start)
 
     def schedule_async_request(self, async_request: AsyncRequest) -> int:
         """Start the request once the earlier ones have run. Returns its number, counting from 0."""
-        with deferring_termination():
-            call = call_for(async_request, self._begin, pack=self.persistent)
-            track_call(call)
-            track_queue(self)
-            if isinstance(call, SaveCall):
-                call.note_scheduled(partial(self.finalize_through, self._count))
-            previous = self._scheduled[-1].call.finished if self._scheduled else None
-
-            def run() -> None:
-                if previous:
-                    previous.wait()
-                call.run(self._worker)
-
-            threading.Thread(target=run, name="dist_ckpt", daemon=True).start()
-            self._scheduled.append(_Scheduled(self._count, call, async_request.finalize_fns))
-            self._count += 1
-            return self._count - 1
+        with self._exclusive():
+            job = job_for(async_request, self._begin, pack=self.persistent)
+            return self._schedule(job, async_request.finalize_fns)
 
     def maybe_finalize_async_calls(
         self, blocking: bool = False, no_dist: bool = False
@@ -116,9 +106,10 @@ class AsyncCallsQueue:
         If a call failed on any rank, it raises on all; later calls stay in the queue.
         `no_dist` has no effect, since a poll makes no collective in any case.
         """
-        while self._scheduled and (blocking or self._scheduled[0].call.is_due()):
-            self.finalize_through(self._scheduled[0].number)
-        finalized, self._finalized = sorted(self._finalized), []
+        with self._one_thread():
+            while self._scheduled and (blocking or self._scheduled[0].job.is_due()):
+                self.finalize_through(self._scheduled[0].number)
+            finalized, self._finalized = sorted(self._finalized), []
         return finalized
 
     def get_num_unfinalized_calls(self) -> int:
@@ -143,20 +134,21 @@ class AsyncCallsQueue:
 
     def wind_down(self) -> None:
         """As `close`, for a rank that may be the only one to stop: it logs and does not raise."""
-        with deferring_termination():
+        with self._lock, runtime.deferring_termination():
             try:
                 while self._scheduled:
-                    call = self._scheduled[0].call
+                    job = self._scheduled[0].job
                     try:
                         self._finalize_next(exiting=True)
                     except Exception as error:
-                        log.error("Could not finish %s: %s", call.title, describe(error))
+                        log.error("Could not finish %s: %s", job.title, describe(error))
             finally:
                 self._release("the program is ending")
 
     def disown(self) -> None:
         """In a forked child: the calls and the worker are the parent's."""
         self._scheduled.clear()
+        self._lock = threading.RLock()
         self._worker = WorkerProcess() if self.persistent else None
 
     def __enter__(self) -> AsyncCallsQueue:
@@ -179,25 +171,62 @@ class AsyncCallsQueue:
 
     def finalize_through(self, number: int) -> None:
         """Wait until the call of that number, and all before it, are finalized."""
-        with deferring_termination():
+        with self._exclusive():
             while self._scheduled and self._scheduled[0].number <= number:
                 self._finalize_next(exiting=False)
+
+    def _schedule(self, job: Job, finalizers: list[Finalizer]) -> int:
+        with self._exclusive():
+            job.take()
+            self._track()
+            self._has_several_ranks |= job.operation.size > 1
+            job.note_scheduled(partial(self.finalize_through, self._count))
+            arguments = (self._scheduled[-1].job if self._scheduled else None, self._worker)
+            threading.Thread(
+                target=job.run_after, args=arguments, name="dist_ckpt", daemon=True
+            ).start()
+            self._scheduled.append(_Scheduled(self._count, job, finalizers))
+            self._count += 1
+            return self._count - 1
+
+    @contextmanager
+    def _one_thread(self, has_several_ranks: bool = False) -> Iterator[None]:
+        """Threads of one process take turns. Those of several ranks would agree on no order."""
+        if not self._lock.acquire(blocking=not (has_several_ranks or self._has_several_ranks)):
+            raise CheckpointingException(
+                "Another thread is using this queue or writer. With several ranks, save from one "
+                "thread, or give each thread a writer with a process group of its own"
+            )
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with self._one_thread(), runtime.deferring_termination():
+            yield
+
+    def _track(self) -> None:
+        pending().queues[self] = None
+        runtime.finish_at_exit(pending())
 
     def _finalize_next(self, *, exiting: bool) -> None:
         scheduled = self._scheduled[0]
         # If this wait is interrupted, the call stays in the queue and can be finalized later.
-        scheduled.call.wait()
+        scheduled.job.wait()
         self._scheduled.popleft()
-        scheduled.call.finalize(scheduled.finalizers, exiting=exiting)
+        scheduled.job.finalize(scheduled.finalizers, exiting=exiting)
         self._finalized.append(scheduled.number)
 
     def _release(self, reason: str) -> None:
-        with deferring_termination():
+        with self._exclusive():
             for scheduled in self._scheduled:
-                scheduled.call.cancel()
+                scheduled.job.cancel()
             while self._scheduled:
-                self._scheduled.popleft().call.abort(reason)
+                self._scheduled.popleft().job.abort(reason)
             if self._worker:
                 self._worker.stop()
-            pool.free_idle()
-            forget_queue(self)
+            runtime.part(BufferPool).free_idle()
+            pending().queues.pop(self, None)
+            pending().await_clean_ups()

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from ..background.pending import pending
 from ..commit.record import OWNER_MEMBER, new_folder_name
+from ..distributed.groups import ALONE
 from ..errors import CheckpointingException
 from ..geometry import Box, split_by_volume
 from ..loading.discover import open_checkpoint
@@ -18,13 +20,13 @@ from ..plugins.tensor_read import TensorRead
 from ..plugins.writing import Chunk, TensorChunk
 from ..reporting import issue_warnings
 from ..saving.local_state import notes_member
-from ..saving.pending import finalize_pending, pending_at
 from ..saving.publisher import Publisher
 from ..saving.rank_write import RankWrite
 from ..serialization.decoding import Decoder
 from ..serialization.encoding import encode_as_loaded
 from ..state.notes import without_keys
 from ..storage.location import Location, StorageOptions
+from .arguments import finalize_saves_to
 from .local import guard_location
 
 
@@ -36,8 +38,8 @@ def remove_sharded_tensors(
     The rest is copied, one chunk at a time, so it needs room for that copy until it ends.
     """
     guard = guard_location(checkpoint_dir, storage_options)
-    finalize_pending(guard.store.path(), None)
-    if pending_at(guard.store.path()):
+    finalize_saves_to(checkpoint_dir, storage_options, ALONE)
+    if pending().at(guard.store.path()):
         raise CheckpointingException(
             f"A save to {guard.store.path()} is pending, and this rank cannot finalize it alone; "
             "finalize it on all ranks first"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..background.job import Call, Finalizer, FunctionCall, SaveCall
-from ..background.lifecycle import deferring_termination
+from ..background.job import Finalizer, FunctionJob, Job
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException
+from ..runtime import runtime
+from ..saving.job import SaveJob
 
 
 class FrozenRequestError(CheckpointingException, RuntimeError):
@@ -47,10 +48,11 @@ class AsyncRequest(NamedTuple):
 
     def execute_sync(self) -> None:
         """Run and finalize the request now. All ranks must call it."""
-        with deferring_termination():
-            call = call_for(self, lambda: CollectiveCall(None, "call", None), pack=False)
-            call.run()
-            call.finalize(self.finalize_fns)
+        with runtime.deferring_termination():
+            job = job_for(self, lambda: CollectiveCall(None, "call", None), pack=False)
+            job.take()
+            job.run()
+            job.finalize(self.finalize_fns)
 
     def freeze(self) -> AsyncRequest:
         """A copy that takes no more finalizers."""
@@ -58,34 +60,43 @@ class AsyncRequest(NamedTuple):
 
     def wait_staged(self) -> None:
         """After a save with `overlap_staging`: wait until the saved tensors may change again."""
-        if call := save_call_of(self):
-            call.snapshot.wait()
+        if isinstance(self.async_fn, _Ticket):
+            self.async_fn.job.wait_staged()
 
 
-def request_for(call: SaveCall) -> AsyncRequest:
-    return AsyncRequest(_SaveFunction(call), (), [call.finalize])
+def request_for(job: SaveJob) -> AsyncRequest:
+    ticket = _Ticket(job)
+    return AsyncRequest(ticket, (), [ticket.finalize])
 
 
-@dataclass(frozen=True)
-class _SaveFunction:
-    """A save's `async_fn`. Queues see through it, but a caller may also just call it."""
+class _Ticket:
+    """A save's `async_fn`. Queues see through it, but a caller may also just call it.
 
-    call: SaveCall
+    Once nobody has it, nobody can finalize the save, which is then dropped.
+    """
+
+    def __init__(self, job: SaveJob) -> None:
+        self.job = job
+        runtime.when_collected(self, partial(_drop, weakref.ref(job)))
 
     def __call__(self) -> None:
-        self.call.take()
-        self.call.run()
+        self.job.take()
+        self.job.run()
+
+    def finalize(self) -> None:
+        self.job.finalize()
 
 
-def save_call_of(request: AsyncRequest) -> SaveCall | None:
-    return request.async_fn.call if isinstance(request.async_fn, _SaveFunction) else None
+def _drop(reference: weakref.ref[SaveJob]) -> None:
+    if (job := reference()) and not job.finalize_in_turn:
+        job.abort("its request was never scheduled and finalized")
 
 
-def call_for(request: AsyncRequest, begin: Callable[[], CollectiveCall], *, pack: bool) -> Call:
-    """Take up a request; `begin` starts the operation for one that is not a save."""
-    call = save_call_of(request) or FunctionCall(begin(), partial(_bind, request), pack=pack)
-    call.take()
-    return call
+def job_for(request: AsyncRequest, begin: Callable[[], CollectiveCall], *, pack: bool) -> Job:
+    """`begin` starts the call for a request that is not a save."""
+    if isinstance(request.async_fn, _Ticket):
+        return request.async_fn.job
+    return FunctionJob(begin(), partial(_bind, request), pack=pack)
 
 
 def _bind(request: AsyncRequest) -> Callable[[], object] | None:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from functools import partial
+from types import MappingProxyType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ..background.job import SaveCall
-from ..background.lifecycle import deferring_termination, track_call
 from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
 from ..plugins.registry import StrategyName, resolve_save_strategy
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import StatsCallback
-from ..saving.local_state import LocalState
-from ..saving.prepare import WRITING, Save, SaveOptions
-from ..saving.staging import Snapshot
+from ..runtime import runtime
+from ..saving.job import SaveJob
+from ..saving.prepare import SaveOptions, prepare
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-@paused_gc()
 def save(
     sharded_state_dict: Mapping[Any, Any],
     checkpoint_dir: Location,
@@ -76,56 +74,62 @@ def save(
         preprocess_common_before_consistancy_check: Returns the part of the common state that
             must agree between ranks. It must not change its argument.
     """
+    keywords = locals().copy()
+    del keywords["sharded_state_dict"], keywords["checkpoint_dir"]
+    job = start_save(sharded_state_dict, checkpoint_dir, **keywords)
+    return request_for(job) if async_sharded_save else None
+
+
+@paused_gc()
+def start_save(
+    sharded_state_dict: Mapping[Any, Any],
+    checkpoint_dir: Location,
+    internal: Mapping[str, Any] = MappingProxyType({}),
+    /,
+    **keywords: Any,
+) -> SaveJob:
+    """`save`, for those who hold its job. `internal` has further fields of `SaveOptions`."""
+    bound = _SIGNATURE.bind(sharded_state_dict, checkpoint_dir, **keywords)
+    bound.apply_defaults()
+    given = SimpleNamespace(**bound.arguments)
 
     def options() -> SaveOptions:
-        given = chosen_strategy(strategy, sharded_strategy, common_strategy)
+        strategy = chosen_strategy(given.strategy, given.sharded_strategy, given.common_strategy)
         return SaveOptions(
             location=checkpoint_dir,
-            strategy=resolve_save_strategy(given),
-            storage_options=storage_options,
-            validate=bool(validate_access_integrity),
-            check_replicas=bool(check_replicas),
-            overwrite=bool(overwrite),
-            content_metadata=content_metadata,
-            metrics=checked_metrics(metrics),
-            preprocess_common=preprocess_common_before_consistancy_check,
-            on_stats=on_stats,
-            asynchronous=bool(async_sharded_save),
-            overlap_staging=bool(async_sharded_save and overlap_staging),
-            keep_placeholders=bool(keep_placeholders),
-            max_in_flight=positive_int("max_in_flight", max_in_flight),
+            strategy=resolve_save_strategy(strategy),
+            storage_options=given.storage_options,
+            validate=bool(given.validate_access_integrity),
+            check_replicas=bool(given.check_replicas),
+            overwrite=bool(given.overwrite),
+            content_metadata=given.content_metadata,
+            metrics=checked_metrics(given.metrics),
+            preprocess_common=given.preprocess_common_before_consistancy_check,
+            on_stats=given.on_stats,
+            asynchronous=bool(given.async_sharded_save),
+            overlap_staging=bool(given.async_sharded_save and given.overlap_staging),
+            keep_placeholders=bool(given.keep_placeholders),
+            max_in_flight=positive_int("max_in_flight", given.max_in_flight),
+            **internal,
         )
 
-    if not async_sharded_save:
-        finalize_saves_to(checkpoint_dir, storage_options, process_group)
-    steps = Save(CollectiveCall(process_group, f"save {redact_url(checkpoint_dir)}", timeout))
+    if not given.async_sharded_save:
+        finalize_saves_to(checkpoint_dir, given.storage_options, given.process_group)
+    label = f"save {redact_url(checkpoint_dir)}"
+    operation = CollectiveCall(given.process_group, label, given.timeout)
     try:
-        contents = steps.plan(sharded_state_dict, options)
-        if async_sharded_save:
-            return _stage(steps, contents)
-        steps.claim()
-        with steps.stopwatch.phase("committing"):
-            steps.operation.gather_and_decide(
-                WRITING, partial(steps.write, contents), steps.publish
-            )
-        steps.stopwatch.seconds["committing"] -= steps.stopwatch.seconds["writing"]
+        prepared, local = prepare(operation, sharded_state_dict, options)
+        job = SaveJob(operation, prepared)
     except BaseException as error:
-        steps.end(error)
+        operation.close(error)
         raise
-    steps.end()
-    steps.report()
-    return None
+    if not given.async_sharded_save:
+        job.save_now(local)
+        return job
+    job.stage(local)
+    with runtime.deferring_termination():
+        job.go_to_background()
+    return job
 
 
-def _stage(steps: Save, contents: LocalState) -> AsyncRequest:
-    taken: list[Snapshot] = []
-    try:
-        steps.claim(lambda: taken.append(Snapshot(steps, contents, steps.folder)))
-    except BaseException:
-        for snapshot in taken:
-            snapshot.release()
-        raise
-    with deferring_termination():
-        call = SaveCall(steps, taken[0])
-        track_call(call)
-        return request_for(call)
+_SIGNATURE = inspect.signature(save)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import os
-import weakref
 from collections.abc import Mapping
 from datetime import timedelta
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from ..background.job import SaveCall
-from ..distributed.communicator import channel_for
+from ..background.job import JobState
+from ..background.pending import pending
+from ..distributed.groups import group_for
 from ..distributed.rounds import DEFAULT_TIMEOUT
+from ..errors import CheckpointingException
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import CheckpointStats, StatsCallback
+from ..runtime import runtime
+from ..saving.job import SaveJob
 from ..storage.location import Location
 from .arguments import positive_int
 from .queue import AsyncCallsQueue
-from .request import AsyncRequest, save_call_of
-from .save import save
+from .save import start_save
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -28,26 +29,29 @@ if TYPE_CHECKING:
 class AsyncSaveHandle:
     """A save that is under way. All ranks must call `done` and `result` alike."""
 
-    def __init__(self, queue: AsyncCallsQueue, call: SaveCall, number: int) -> None:
-        self._queue, self._call, self._number = queue, call, number
+    def __init__(self, queue: AsyncCallsQueue, call: SaveJob, number: int) -> None:
+        self._queue, self._job, self._number = queue, call, number
 
     def done(self) -> bool:
         """Finalize what has been written, without waiting. Raises if that failed."""
-        if not self._call.finalized:
+        if not self._job.is_finalized:
             self._queue.maybe_finalize_async_calls()
-        return self._call.finalized
+        return self._job.is_finalized
 
     def wait_staged(self) -> None:
         """Wait until the saved tensors may change. It involves no other rank."""
-        self._call.snapshot.wait()
+        self._job.wait_staged()
 
     def result(self) -> CheckpointStats:
         """Wait until the save is committed, or raise its error."""
-        if not self._call.finalized:
+        job = self._job
+        if job.state < JobState.COMMITTED or not job.is_finalized:
             self._queue.finalize_through(self._number)
-        if self._call.error is not None:
-            raise self._call.error
-        return self._call.save.stats()
+        if job.error is not None:
+            raise job.error
+        if not job.is_finalized or job.state < JobState.COMMITTED:
+            raise CheckpointingException(f"Only the process that made {job.title} can wait for it")
+        return job.stats()
 
 
 class FileSystemAsyncWriter:
@@ -60,6 +64,7 @@ class FileSystemAsyncWriter:
         process_group: The ranks that take part; by default all, or this process alone.
         timeout: How long to wait for another rank, or for storage that does not answer.
         on_stats: Called on each rank with its `CheckpointStats`, after each commit.
+        auto_commit: Commit each save as soon as all ranks have written it, with no call from you.
     """
 
     def __init__(
@@ -71,7 +76,9 @@ class FileSystemAsyncWriter:
         process_group: ProcessGroup | None = None,
         timeout: float | timedelta | None = DEFAULT_TIMEOUT,
         on_stats: StatsCallback = None,
+        auto_commit: bool = False,
     ) -> None:
+        self._auto_commit = bool(auto_commit)
         self._queue = AsyncCallsQueue(persistent, process_group=process_group, timeout=timeout)
         self._defaults: dict[str, Any] = {
             "strategy": strategy,
@@ -94,12 +101,14 @@ class FileSystemAsyncWriter:
         """
         options = self._defaults | options
         limit = positive_int("max_in_flight", options["max_in_flight"])
-        self._queue.maybe_finalize_async_calls()
-        self._queue.finalize_all_but(limit - 1)
-        made = save(sharded_state_dict, checkpoint_dir, async_sharded_save=True, **options)
-        request = cast(AsyncRequest, made)
-        number = self._queue.schedule_async_request(request)
-        return AsyncSaveHandle(self._queue, cast(SaveCall, save_call_of(request)), number)
+        queue, internal = self._queue, {"auto_commit": self._auto_commit}
+        with queue._one_thread(group_for(options["process_group"]).size > 1):
+            queue.maybe_finalize_async_calls()
+            queue.finalize_all_but(limit - 1)
+            job = start_save(
+                sharded_state_dict, checkpoint_dir, internal, async_sharded_save=True, **options
+            )
+            return AsyncSaveHandle(queue, job, queue._schedule(job, []))
 
     def poll(self) -> int:
         """Finalize the saves that are written, without waiting. Returns how many remain."""
@@ -107,8 +116,9 @@ class FileSystemAsyncWriter:
         return self._queue.get_num_unfinalized_calls()
 
     def wait(self) -> None:
-        """Wait until every save is committed."""
+        """Wait until every save is committed, and what they replace is deleted."""
         self._queue.maybe_finalize_async_calls(blocking=True)
+        pending().await_clean_ups()
 
     def close(self, abort: bool = False) -> None:
         """Commit every save, or with `abort` drop them. Then free the worker and the buffers."""
@@ -126,13 +136,8 @@ class FileSystemAsyncWriter:
         self._queue.__exit__(kind, error, traceback)
 
 
-_shared_writers: dict[tuple[int, bool], FileSystemAsyncWriter] = {}
-os.register_at_fork(after_in_child=_shared_writers.clear)
-
-
-def _close_shared_writer(key: tuple[int, bool]) -> None:
-    if writer := _shared_writers.pop(key, None):
-        writer.close()
+class _SharedWriters(dict[bool, FileSystemAsyncWriter]):
+    """A group's, by `persistent`."""
 
 
 def async_save(
@@ -148,12 +153,11 @@ def async_save(
     `options` are those of `dist_ckpt.save`.
     """
     # One for each group, since a writer finalizes its earlier saves.
-    channel = channel_for(options.get("process_group"))
-    key = (id(channel), bool(persistent))
-    if key not in _shared_writers:
-        _shared_writers[key] = FileSystemAsyncWriter(persistent=persistent)
-        if channel is not None:  # It outlives its group for as long as a save is pending.
-            weakref.finalize(channel, _close_shared_writer, key).atexit = False
-    return _shared_writers[key].save(
+    group = group_for(options.get("process_group"))
+    writers, persistent = group.part(_SharedWriters), bool(persistent)
+    if persistent not in writers:
+        writer = writers.setdefault(persistent, FileSystemAsyncWriter(persistent=persistent))
+        runtime.when_collected(group, writer.close)  # A pending save keeps its group alive.
+    return writers[persistent].save(
         sharded_state_dict, checkpoint_dir, strategy=strategy, **options
     )

@@ -60,6 +60,8 @@ def anonymous_file() -> tuple[int, bool]:
 
 
 class BufferPool:
+    """One for the process, since a save takes its snapshot before any queue has seen it."""
+
     def __init__(self) -> None:
         self._buffers: list[Buffer] = []
         self._changed = threading.Condition()
@@ -102,8 +104,3 @@ class BufferPool:
             for buffer in [buffer for buffer in self._buffers if not buffer.in_use]:
                 self._buffers.remove(buffer)
                 buffer.free()
-
-
-# One for the process, since a save takes its snapshot before any queue has seen it.
-pool = BufferPool()
-os.register_at_fork(after_in_child=lambda: BufferPool.__init__(pool))

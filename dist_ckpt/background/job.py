@@ -1,13 +1,18 @@
-"""Work that all ranks do in the background, and then finalize together."""
+"""Work that all ranks do in the background, and then finalize together.
+
+A job is STAGED when it is made. `run` does this rank's work, sends its report ahead and leaves it
+WRITTEN; the first rank then gathers the reports and does what needs no trainer. `finalize` plays
+the round that makes it COMMITTED or FAILED, alike on all ranks. It is CLEANED once nothing of
+it is left to delete. A job never goes back, and only one that is WRITTEN on all ranks is committed.
+"""
 
 from __future__ import annotations
 
 import os
-import pickle
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import Any
 
 from ..concurrency import run_interruptibly
@@ -15,11 +20,10 @@ from ..distributed.completion import CompletionTracker
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, describe, public_type
 from ..reporting import log
-from ..saving.prepare import WRITING, Save
-from ..saving.staged_write import Delivered
-from ..saving.staging import Snapshot
-from .process import WorkerProcess, pack_job
-from .worker import Job
+from ..runtime import runtime
+from .pending import pending
+from .process import WorkerProcess, pack_task
+from .worker import WorkerTask
 
 Finalizer = Callable[[], object]
 
@@ -28,35 +32,60 @@ EXIT_GRACE_SECONDS = 10.0
 _ABORT_GRACE_SECONDS = 2.0
 
 
-class Call(ABC):
-    """`run` does this rank's work, on any thread. All other methods belong to the trainer's."""
+class JobState(IntEnum):
+    STAGED = 0
+    WRITTEN = 1
+    COMMITTED = 2
+    FAILED = 3
+    CLEANED = 4
+
+
+class Job(ABC):
+    """`run` may be called on any thread. All other methods belong to the trainer's."""
+
+    location: str | None = None  # Where it commits, once all ranks have claimed that.
 
     def __init__(self, operation: CollectiveCall, title: str, phase: str) -> None:
         self.operation = operation
         self.title = title
-        self.taken = False
-        self.finalized = False
+        self.state = JobState.STAGED
         self.error: BaseException | None = None
-        self.finished = threading.Event()
+        self.is_in_background = self.is_taken = self.is_finalized = False
+        # Finalizes it after those before it in its queue.
+        self.finalize_in_turn: Callable[[], None] | None = None
         self._phase = phase
         self._owner = os.getpid()
         self._progress = CompletionTracker(operation)
-        self._cancelled = threading.Event()
+        self._written, self._finished = threading.Event(), threading.Event()
+        self._is_cancelled = self._is_awaited = False
         self._outcome: Any = None
         self._failure: Exception | None = None
 
     @abstractmethod
     def _work(self, worker: WorkerProcess | None) -> Any: ...
 
-    @abstractmethod
-    def _publish(self, outcomes: list[Any]) -> None:
+    def _go_ahead(self, previous: Job | None) -> None:  # noqa: B027
+        """On the first rank, after its own work: do what it can of `_commit` in the background."""
+
+    def _commit(self, outcomes: list[Any]) -> None:  # noqa: B027
         """On the first rank, once the work has succeeded on all."""
 
     def _conclude(self) -> None:
-        self.operation.gather_and_decide(self._phase, self._report, self._publish)
+        self.operation.gather_and_decide(self._phase, self._report, self._commit)
 
-    def _end(self, error: BaseException | None) -> None:
-        self.operation.close(error)
+    def _clean_up(self, *, at_once: bool) -> None:
+        self.state = JobState.CLEANED
+        pending().jobs.pop(self, None)
+
+    def await_clean_up(self) -> None:  # noqa: B027
+        """After finalizing: wait until what it has replaced is deleted."""
+
+    def go_to_background(self) -> None:
+        """From now on the end of the program waits for it."""
+        self.is_in_background = True
+        pending().jobs[self] = None
+        if not runtime.finish_at_exit(pending()):
+            log.warning("The program is ending, so %s counts only if it is waited for", self.title)
 
     def take(self) -> None:
         if os.getpid() != self._owner:  # It would talk on its parent's connection to the ranks.
@@ -64,18 +93,38 @@ class Call(ABC):
                 f"The request for {self.title} cannot run in a forked process; schedule it on "
                 "dist_ckpt.AsyncCallsQueue, not on Megatron's"
             )
-        if self.taken:
+        if self.is_taken:
             raise CheckpointingException(f"The request for {self.title} has been used already")
-        self.taken = True
+        self.is_taken = True
 
-    def run(self, worker: WorkerProcess | None = None) -> None:
+    def note_scheduled(self, finalize_in_turn: Callable[[], None]) -> None:
+        self.finalize_in_turn = finalize_in_turn
+
+    def run_after(self, previous: Job | None, worker: WorkerProcess | None) -> None:
+        """On a thread of its own, once the job before it in its queue has left the worker."""
+        if previous:
+            previous._written.wait()
+        self.run(worker, previous, go_ahead=True)
+
+    def run(
+        self,
+        worker: WorkerProcess | None = None,
+        previous: Job | None = None,
+        *,
+        go_ahead: bool = False,
+    ) -> None:
         """Errors are kept for `finalize`, which raises them on all ranks."""
         try:
             try:
                 self._outcome = self._work(worker)
+                self.state = max(self.state, JobState.WRITTEN)
+                self._written.set()
+                self._progress.start_waiting()
+                if go_ahead and self.operation.rank == 0:
+                    self._go_ahead(previous)
             except Exception as error:
                 # The rank whose failure cancelled this work has the cause to tell.
-                self._failure = None if self._cancelled.is_set() else error
+                self._failure = None if self._is_cancelled and self._outcome is None else error
             except BaseException as error:
                 self._failure = CheckpointingException(f"Interrupted by {describe(error)}")
                 raise
@@ -86,36 +135,39 @@ class Call(ABC):
         except CheckpointingException as error:
             self._failure = self._failure or error
         finally:
-            self.finished.set()
+            self._written.set()
+            self._finished.set()
 
     def is_due(self) -> bool:
         """Whether to finalize now. All ranks get the same answer, and none waits for another."""
-        return self._progress.poll(self.finished.is_set())
+        return self._progress.poll(self._finished.is_set())
 
     def wait(self) -> None:
         """Wait for this rank's work, which is cancelled if it has become useless."""
-        while not self.finished.wait(0.05):
+        self._is_awaited = True
+        while not self._finished.wait(0.05):
             if self._progress.is_lost():
                 self.cancel()
 
     def cancel(self) -> None:
-        self._cancelled.set()
+        self._is_cancelled = True
 
     def finalize(self, finalizers: Sequence[Finalizer] = (), *, exiting: bool = False) -> None:
-        if self.finalized:
+        if self.is_finalized:
             return
-        if not self.taken:
+        if not self.is_taken:
             raise CheckpointingException(
                 f"Cannot finalize {self.title} before it has been run; schedule it on "
                 "dist_ckpt.AsyncCallsQueue"
             )
         self.wait()
-        self.finalized = True
+        self.is_finalized = True
         try:
             self._progress.arrive()
             if exiting:
                 self._await_others()
             self._conclude()
+            self.state = max(self.state, JobState.COMMITTED)
             self._run_finalizers(finalizers, exiting)
         except BaseException as error:
             self.error = error
@@ -125,28 +177,37 @@ class Call(ABC):
                 log.error("%s", message)
             self._end(error)
             raise
-        self._end(None)
+        self._end(None, at_once=exiting or not self.finalize_in_turn)
 
     def abort(self, reason: str) -> None:
-        if self.finalized:
+        if self.is_finalized:
             return
-        self.finalized = True
+        self.is_finalized = True
         self.error = CheckpointingException(f"Dropped {self.title}: {reason}")
         log.warning("%s", self.error)
         self.operation.abandon(self.error)
         self.cancel()
-        if self.taken:
-            self.finished.wait(EXIT_GRACE_SECONDS)
+        if self.is_taken:
+            self._finished.wait(EXIT_GRACE_SECONDS)
             if self.operation.rank == 0:  # It deletes the files, so nobody should be writing.
                 self._progress.await_all(_ABORT_GRACE_SECONDS)
         else:
             self._progress.give_up()
         self._end(self.error)
 
+    def _end(self, error: BaseException | None, *, at_once: bool = True) -> None:
+        self.is_finalized, self.finalize_in_turn = True, None
+        if error is not None and self.state < JobState.COMMITTED:
+            self.state = JobState.FAILED
+        try:
+            self.operation.close(error)
+        finally:
+            self._clean_up(at_once=at_once)
+
     def _check_in(self) -> bool:
         """Whether the work is cancelled. Whoever waits for it asks several times a second."""
         self._progress.pulse()
-        return self._cancelled.is_set()
+        return self._is_cancelled
 
     def _await_others(self) -> None:
         """As this rank ends: it waits for ranks that are slow, but not for those that are stuck."""
@@ -177,7 +238,7 @@ class Call(ABC):
             ) from error.__cause__
 
 
-class FunctionCall(Call):
+class FunctionJob(Job):
     """A user's own request."""
 
     def __init__(
@@ -188,12 +249,12 @@ class FunctionCall(Call):
         pack: bool,
     ) -> None:
         self._function: Callable[[], object] | None = None
-        self._job: Job | None = None
+        self._task: WorkerTask | None = None
 
         def prepare() -> None:
             self._function = function()
             if pack and self._function is not None:
-                self._job = pack_job(self._function)
+                self._task = pack_task(self._function)
 
         try:
             operation.run_on_all("scheduling a request", prepare)
@@ -201,99 +262,15 @@ class FunctionCall(Call):
             operation.close(error)
             raise
         super().__init__(operation, "an asynchronous call", "running an asynchronous call")
+        self.go_to_background()
 
     def _work(self, worker: WorkerProcess | None) -> None:
-        if self._function is None or self._cancelled.is_set():
+        if self._function is None or self._is_cancelled:
             return
-        if worker and self._job:
-            worker.run(self._job, None, self.operation.timeout, self._check_in)
+        if worker and self._task:
+            worker.run(self._task, None, self.operation.timeout, self._check_in)
             return
         try:
             run_interruptibly(self._function, self._check_in, self.operation.timeout)
         except SystemExit as error:
             raise CheckpointingException(describe(error)) from error
-
-    def _publish(self, outcomes: list[Any]) -> None:
-        """There is nothing to make visible."""
-
-
-class SaveCall(Call):
-    """A save whose snapshot has been taken."""
-
-    def __init__(self, save: Save, snapshot: Snapshot) -> None:
-        location = save.guard.store.path()
-        super().__init__(save.operation, f"the save to {location}", WRITING)
-        self.save = save
-        self.snapshot = snapshot
-        save.nbytes = snapshot.nbytes
-        self._if_dropped = weakref.finalize(self, _drop, os.getpid(), save, snapshot, self.title)
-        self._if_dropped.atexit = False
-
-    def finalize(self, finalizers: Sequence[Finalizer] = (), *, exiting: bool = False) -> None:
-        if self.finalized:
-            return
-        if not exiting:
-            self._finalize_earlier_saves()
-        super().finalize(finalizers, exiting=exiting)
-        self.save.report()
-
-    def note_scheduled(self, finalize: Callable[[], None]) -> None:
-        """From now on, others may wait for the save's buffer, and have the save finalized."""
-        self.snapshot.buffer.scheduled = True
-        if self.save.entry:
-            self.save.entry.finalize = finalize
-
-    def _finalize_earlier_saves(self) -> None:
-        """Those to the same location that other queues hold."""
-        while True:
-            try:
-                return self.save.finalize_earlier_saves()
-            except CheckpointingException as error:
-                log.error("An earlier save failed, and %s replaces it: %s", self.title, error)
-
-    def _work(self, worker: WorkerProcess | None) -> bytes | None:
-        shipment, buffer = self.snapshot.shipment, self.snapshot.buffer
-        delivered: Delivered
-        try:
-            self.snapshot.wait()
-            if self._cancelled.is_set():
-                return None
-            if worker:
-                job = pack_job(shipment.write)
-                delivered = worker.run(job, buffer.descriptor, shipment.timeout, self._check_in)
-            else:
-                delivered = shipment.write(buffer.memory, self._check_in)
-        finally:
-            self.snapshot.release()
-        self.save.stopwatch.seconds["writing"] = delivered.seconds
-        return delivered.written
-
-    def _publish(self, outcomes: list[Any]) -> None:
-        self.save.publish([written and pickle.loads(written) for written in outcomes])
-
-    def _conclude(self) -> None:
-        try:
-            with self.save.stopwatch.phase("committing"):
-                super()._conclude()
-        except CheckpointingException as error:
-            # It is raised long after the call, so it must say which save it is about.
-            raise public_type(error)(f"In {self.title}: {error}") from error.__cause__
-        self.save.leave_line(committed=True)
-
-    def _end(self, error: BaseException | None) -> None:
-        self._if_dropped.detach()
-        if not self.taken:
-            self.snapshot.release()
-        self.save.end(error)
-
-
-def _drop(owner: int, save: Save, snapshot: Snapshot, title: str) -> None:
-    if os.getpid() != owner:  # A forked child has let go of its copy.
-        return
-    error = CheckpointingException(
-        f"Dropped {title}: its request was never scheduled and finalized"
-    )
-    log.error("%s", error)
-    snapshot.release()
-    CompletionTracker(save.operation).give_up()
-    save.end(error)

@@ -19,7 +19,7 @@ import cloudpickle
 from ..errors import CheckpointingException, CheckpointTimeoutError, describe
 from ..reporting import log
 from .buffers import anonymous_file
-from .worker import IGNORED_SIGNALS, Job, Reply
+from .worker import IGNORED_SIGNALS, Reply, WorkerTask
 
 # A fresh interpreter: the trainer is not forked, and its script does not run again.
 _BOOTSTRAP = (
@@ -36,7 +36,7 @@ class WorkerTraceback(Exception):
     """Shows where in the worker an error arose."""
 
 
-def pack_job(function: Callable[..., Any]) -> Job:
+def pack_task(function: Callable[..., Any]) -> WorkerTask:
     try:
         call = _pickled(function)
     except Exception as error:
@@ -46,9 +46,9 @@ def pack_job(function: Callable[..., Any]) -> Job:
         ) from error
     try:
         directory = os.getcwd()
-    except FileNotFoundError:  # It was deleted, which need not matter to the job.
+    except FileNotFoundError:  # It was deleted, which need not matter to the task.
         directory = os.sep
-    return Job(call, _import_path(), directory, os.environ | _ENVIRONMENT)
+    return WorkerTask(call, _import_path(), directory, os.environ | _ENVIRONMENT)
 
 
 def _pickled(function: Callable[..., Any]) -> bytes:
@@ -69,18 +69,22 @@ def _import_path() -> list[str]:
 
 
 class WorkerProcess:
-    """Runs one job at a time. It starts on first use, and again after a death."""
+    """Runs one task at a time. It starts on first use, and again after a death."""
 
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def run(
-        self, job: Job, buffer: int | None, timeout: float, cancelled: Callable[[], bool] = bool
+        self,
+        task: WorkerTask,
+        buffer: int | None,
+        timeout: float,
+        cancelled: Callable[[], bool] = bool,
     ) -> Any:
-        """The job's result. A job with a buffer has its own deadline, if the worker stays alive."""
+        """The task's result. A task with a buffer has its own deadline while the worker lives."""
         process, connection = self._ensure_started()
         try:
-            _send(connection, job, [] if buffer is None else [buffer])
+            _send(connection, task, [] if buffer is None else [buffer])
             reply = _await_reply(process, connection, timeout, cancelled, extend=buffer is not None)
         except BaseException as error:
             self.stop()
@@ -91,7 +95,7 @@ class WorkerProcess:
                 ) from None
             raise
         if reply.error is not None:
-            self.stop()  # A failed job may have left threads that still use its buffer.
+            self.stop()  # A failed task may have left threads that still use its buffer.
             raise reply.error(reply.value) from WorkerTraceback(f"\n{reply.traceback}")
         return reply.value
 
@@ -136,16 +140,16 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _send(connection: Connection, job: Job, buffers: list[int]) -> None:
-    """The job goes in a file: through the socket, a large one would wait for a frozen worker."""
+def _send(connection: Connection, task: WorkerTask, buffers: list[int]) -> None:
+    """The task goes in a file: through the socket, a large one would wait for a frozen worker."""
     with (
         open(anonymous_file()[0], "wb") as file,
-        socket.socket(fileno=os.dup(connection.fileno())) as jobs,
+        socket.socket(fileno=os.dup(connection.fileno())) as tasks,
     ):
-        jobs.setblocking(True)
-        pickle.dump(job, file)
+        tasks.setblocking(True)
+        pickle.dump(task, file)
         file.flush()
-        socket.send_fds(jobs, [b"!"], [file.fileno(), *buffers])
+        socket.send_fds(tasks, [b"!"], [file.fileno(), *buffers])
 
 
 def _await_reply(

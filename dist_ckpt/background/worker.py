@@ -1,4 +1,4 @@
-"""The program of the persistent worker process. It imports torch only if a job needs it."""
+"""The program of the persistent worker process. It imports torch only if a task needs it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _HEARTBEAT_SECONDS = 0.2
 
 
-class Job(NamedTuple):
+class WorkerTask(NamedTuple):
     call: bytes  # A pickled function without arguments, or of one buffer.
     import_path: list[str]
     directory: str
@@ -49,7 +49,7 @@ def main(descriptor: int, parent: int) -> None:
 
 class _Worker:
     def __init__(self, descriptor: int, parent: int) -> None:
-        self._jobs = socket.socket(fileno=os.dup(descriptor))
+        self._tasks = socket.socket(fileno=os.dup(descriptor))
         self._connection = Connection(descriptor)
         self._parent = parent
         self._sending = threading.Lock()
@@ -58,7 +58,7 @@ class _Worker:
     def serve(self) -> None:
         threading.Thread(target=self._follow_parent, daemon=True).start()
         with suppress(ConnectionError):
-            while descriptors := socket.recv_fds(self._jobs, 1, 2)[1]:
+            while descriptors := socket.recv_fds(self._tasks, 1, 2)[1]:
                 self._busy = True
                 reply = self._run(*descriptors)
                 for descriptor in descriptors:
@@ -70,16 +70,16 @@ class _Worker:
                     self._connection.send(reply)
         os._exit(0)  # The trainer is gone, and a stuck writer thread must not keep us.
 
-    def _run(self, job_file: int, buffer: int | None = None) -> Reply:
+    def _run(self, task_file: int, buffer: int | None = None) -> Reply:
         try:
-            with mmap.mmap(job_file, 0) as pickled:
-                job: Job = pickle.loads(pickled)
-            sys.path[:] = job.import_path
-            os.chdir(job.directory)
-            for name in os.environ.keys() - job.environment.keys():
+            with mmap.mmap(task_file, 0) as pickled:
+                task: WorkerTask = pickle.loads(pickled)
+            sys.path[:] = task.import_path
+            os.chdir(task.directory)
+            for name in os.environ.keys() - task.environment.keys():
                 del os.environ[name]
-            os.environ.update(job.environment)
-            function: Callable[..., Any] = pickle.loads(job.call)
+            os.environ.update(task.environment)
+            function: Callable[..., Any] = pickle.loads(task.call)
             if buffer is None:
                 function()
                 return Reply()

@@ -19,12 +19,10 @@ class BulkLink:
     """A gloo group of `ranks`, all of which must make it. Closing it fails whoever still waits."""
 
     def __init__(self, operation: CollectiveCall, ranks: Sequence[int]) -> None:
-        if operation.channel is None:
-            raise CheckpointingException("A single process has nobody to exchange data with")
         self._ranks = list(ranks)
         name = operation.shared_key(f"link{hash(tuple(ranks))}")
         timeout = timedelta(seconds=min(operation.timeout, _LONGEST_TIMEOUT))
-        store, rank = operation.channel.private_store(name), self._ranks.index(operation.rank)
+        store, rank = operation.communicator.private_store(name), self._ranks.index(operation.rank)
         gloo: Any = dist.ProcessGroupGloo
         self._group = gloo(store, rank, len(ranks), timeout)
 

@@ -7,10 +7,12 @@ training group is never touched, a missed deadline shows who is absent, and it b
 from __future__ import annotations
 
 import pickle
+import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -19,21 +21,130 @@ from ..errors import CheckpointingException
 from .liveness import ProcessId, has_ended, this_process
 from .store_caller import StoreCaller
 
+ROLL_CALL_SECONDS = 0.5
 _PART_BYTES = 4 << 20  # TCPStore refuses values above 8 MiB.
 _GREETINGS = "dist_ckpt/greetings"
 # A store that is merely busy must not hide which rank missed a short deadline.
 _SHORTEST_SILENCE = 5.0
 
 
-class StoreCommunicator:
-    """One rank's end of the channel of one process group."""
+class Communicator(ABC):
+    """Keys and values that the ranks of a group share. `docs/architecture.md` lists the keys."""
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
         self.calls = 0
         # A rank that skipped a call cannot always be told from one that came late to it.
         self.may_be_out_of_step = False
+
+    @abstractmethod
+    def has(self, *keys: str) -> bool: ...
+
+    @abstractmethod
+    def put(self, key: str, value: object) -> int:
+        """Store a value of any size. Returns its number of extra parts, which `delete` needs."""
+
+    @abstractmethod
+    def get(self, keys: Sequence[str]) -> list[Any]:
+        """The values of keys that are known to be there."""
+
+    @abstractmethod
+    def settle(self, key: str, value: object) -> Any:
+        """Store a small value unless another rank was first. Returns the one that stands."""
+
+    @abstractmethod
+    def swap(self, key: str, expected: bytes, desired: bytes) -> bytes:
+        """Compare and set raw bytes; an absent key counts as empty. Returns what then stands."""
+
+    @abstractmethod
+    def add(self, key: str, amount: int) -> int: ...
+
+    @abstractmethod
+    def delete(self, key: str, extra_parts: int = 0) -> None: ...
+
+    def use(self, timeout: float) -> None:  # noqa: B027
+        """Begin or continue a call. From now on the store may be silent for `timeout`."""
+
+    def admit(self) -> None:  # noqa: B027
+        """On rank 0: let in the ranks that are waiting to `join`."""
+
+    def join(self) -> bool:
+        """Whether this rank can use keys yet."""
+        return True
+
+    def dead_neighbours(self) -> list[int]:
+        """Those of the two adjacent ranks that are known to have died."""
+        return []
+
+    def private_store(self, key: str) -> Any:
+        raise CheckpointingException("A single process has nobody to exchange data with")
+
+    def wait_until(
+        self,
+        ready: Callable[[], object],
+        seconds: float,
+        roll_call: Callable[[], object] | None = None,
+    ) -> bool:
+        """False once `seconds` have passed, or `roll_call`, which is asked now and then, says so.
+
+        It polls, since the store's own wait would lock out other threads and ignore Ctrl-C.
+        """
+        longest_pause = max(0.002, self.size * 50e-6)  # Bounds the load on the store's server.
+        start, next_roll_call = time.monotonic(), ROLL_CALL_SECONDS
+        while True:
+            waited = time.monotonic() - start
+            if ready():
+                return True
+            if roll_call and waited >= next_roll_call:
+                next_roll_call = waited + ROLL_CALL_SECONDS
+                if roll_call():
+                    return False
+            if waited >= seconds:
+                return False
+            time.sleep(min(waited / 16 + 50e-6, longest_pause))
+
+
+class LocalCommunicator(Communicator):
+    """For one call of a single process. Values are not copied."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+        self._values: dict[str, Any] = {}
+        self._adding = threading.Lock()
+
+    def has(self, *keys: str) -> bool:
+        return all(key in self._values for key in keys)
+
+    def put(self, key: str, value: object) -> int:
+        self._values[key] = value
+        return 0
+
+    def get(self, keys: Sequence[str]) -> list[Any]:
+        return [self._values[key] for key in keys]
+
+    def settle(self, key: str, value: object) -> Any:
+        return self._values.setdefault(key, value)
+
+    def swap(self, key: str, expected: bytes, desired: bytes) -> bytes:
+        if self._values.get(key, b"") == expected:
+            self._values[key] = desired
+        return bytes(self._values.get(key, b""))
+
+    def add(self, key: str, amount: int) -> int:
+        with self._adding:
+            self._values[key] = total = int(self._values.get(key, 0)) + amount
+        return total
+
+    def delete(self, key: str, extra_parts: int = 0) -> None:
+        self._values.pop(key, None)
+
+
+class StoreCommunicator(Communicator):
+    """One rank's end, through the key-value store of a process group."""
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        super().__init__(rank, size)
         self._store = store
         self._nonce = uuid.uuid4().hex
         self._prefix = f"dist_ckpt/{self._nonce}/" if rank == 0 else None
@@ -46,7 +157,6 @@ class StoreCommunicator:
         weakref.finalize(self, self._caller.close).atexit = False
 
     def use(self, timeout: float) -> None:
-        """Begin or continue an operation. From now on the store may be silent for `timeout`."""
         self._silence = max(timeout, _SHORTEST_SILENCE)
         if not self._has_greeted:
             self._ask("append", _GREETINGS, "" if self.rank == 0 else f"{self._nonce} ")
@@ -79,7 +189,6 @@ class StoreCommunicator:
         return bool(self._ask("check", [self._full(key) for key in keys]))
 
     def put(self, key: str, value: object) -> int:
-        """Store a value of any size. Returns its number of extra parts, which `delete` needs."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         extra = (len(data) - 1) // _PART_BYTES
         for part in range(1, extra + 1):
@@ -89,7 +198,6 @@ class StoreCommunicator:
         return extra
 
     def get(self, keys: Sequence[str]) -> list[Any]:
-        """The values of keys that are known to be there."""
         values = []
         heads = self._ask("multi_get", [self._full(key) for key in keys])
         for key, head in zip(keys, heads, strict=True):
@@ -99,7 +207,6 @@ class StoreCommunicator:
         return [pickle.loads(value) for value in values]
 
     def settle(self, key: str, value: object) -> Any:
-        """Store a small value unless another rank was first. Returns the one that stands."""
         if self._prefix is None:
             self._deferred.append((key, value))
             return value
@@ -107,7 +214,6 @@ class StoreCommunicator:
         return pickle.loads(self._ask("compare_set", self._full(key), b"", data)[4:])
 
     def swap(self, key: str, expected: bytes, desired: bytes) -> bytes:
-        """Compare and set raw bytes; an absent key counts as empty. Returns what then stands."""
         return bytes(self._ask("compare_set", self._full(key), expected, desired))
 
     def add(self, key: str, amount: int) -> int:
@@ -122,7 +228,6 @@ class StoreCommunicator:
         return dist.PrefixStore(self._full(key), self._store)  # type: ignore[attr-defined]
 
     def dead_neighbours(self) -> list[int]:
-        """Those of the two adjacent ranks that are known to have died."""
         if self._prefix is None:
             return []
         for rank in {(self.rank - 1) % self.size, (self.rank + 1) % self.size}:
@@ -130,49 +235,8 @@ class StoreCommunicator:
                 [self._neighbours[rank]] = self.get([f"process/{rank}"])
         return [rank for rank, process in self._neighbours.items() if has_ended(process)]
 
-    def polls(self, seconds: float) -> Iterator[float]:
-        """Yield the time waited so far, again and again, until `seconds` have passed.
-
-        The store's own blocking wait would lock out other threads and ignore Ctrl-C.
-        """
-        longest_pause = max(0.002, self.size * 50e-6)  # Bounds the load on the store's server.
-        start = time.monotonic()
-        while True:
-            waited = time.monotonic() - start
-            yield waited
-            if waited >= seconds:
-                return
-            time.sleep(min(waited / 16 + 50e-6, longest_pause))
-
     def _ask(self, method: str, *arguments: object) -> Any:
         return self._caller.call(self._silence, getattr(self._store, method), *arguments)
 
     def _full(self, key: str) -> str:
         return f"{self._prefix}{key}"
-
-
-_channels: weakref.WeakKeyDictionary[Any, StoreCommunicator] = weakref.WeakKeyDictionary()
-
-
-def channel_for(group: dist.ProcessGroup | None) -> StoreCommunicator | None:
-    """The group's channel, or None if this process is on its own."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    member_of = dist.group.WORLD if group is None else group
-    if not isinstance(member_of, dist.ProcessGroup):
-        raise CheckpointingException(
-            f"process_group must be a group that this rank belongs to, not {group!r}"
-        )
-    if member_of.size() == 1:
-        return None
-    if member_of not in _channels:
-        _channels[member_of] = StoreCommunicator(
-            _store_of(member_of), member_of.rank(), member_of.size()
-        )
-    return _channels[member_of]
-
-
-def _store_of(group: dist.ProcessGroup) -> Any:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    return dist.distributed_c10d._get_process_group_store(group)  # Older torch has no public way.

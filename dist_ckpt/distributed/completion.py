@@ -6,8 +6,9 @@ import time
 from contextlib import suppress
 
 from ..errors import CheckpointingException
+from .communicator import ROLL_CALL_SECONDS
 from .polling import ConsistentPoll
-from .rounds import ROLL_CALL_SECONDS, CollectiveCall
+from .rounds import CollectiveCall
 
 _FAILED = 1 << 32  # Added to the count of finished ranks, so one read tells both.
 # A program that is ending cannot sit out the whole timeout for a host that has vanished.
@@ -19,28 +20,27 @@ _OUT_OF_STEP = 32
 class CompletionTracker:
     def __init__(self, operation: CollectiveCall) -> None:
         self._operation = operation
-        self._channel = operation.channel
+        self._ranks = operation.communicator
         self._count = operation.shared_key("finished")
-        decision = operation.shared_key("decision")
-        self._poll = (
-            ConsistentPoll(self._channel, decision, _OUT_OF_STEP) if self._channel else None
-        )
+        self._poll = ConsistentPoll(self._ranks, operation.shared_key("decision"), _OUT_OF_STEP)
         self._arrived = operation.shared_key("arrived")
         self._pulses = operation.shared_key("pulses")
         self._last_look = self._last_pulse = time.monotonic()
-        self._finished_at = self._last_roll_call = float("inf")
+        self._waiting_since = self._last_roll_call = float("inf")
 
     def pulse(self) -> None:
         """Show that this rank is still at work. Cheap enough to be called often."""
-        if self._channel and time.monotonic() - self._last_pulse > SILENCE_SECONDS / 10:
+        if time.monotonic() - self._last_pulse > SILENCE_SECONDS / 10:
             self._last_pulse = time.monotonic()
             with suppress(CheckpointingException):  # `finish` reports a store that is gone.
-                self._channel.add(self._pulses, 1)
+                self._ranks.add(self._pulses, 1)
+
+    def start_waiting(self) -> None:
+        """The other ranks' timeout runs from now."""
+        self._waiting_since = self._last_roll_call = time.monotonic()
 
     def finish(self, *, failed: bool) -> None:
-        self._finished_at = self._last_roll_call = time.monotonic()
-        if self._channel:
-            self._channel.add(self._count, 1 + _FAILED * failed)
+        self._ranks.add(self._count, 1 + _FAILED * failed)
 
     def give_up(self) -> None:
         with suppress(CheckpointingException):  # If the store is gone, the others know too.
@@ -52,66 +52,60 @@ class CompletionTracker:
         Cheap enough to be asked often. The next round tells the cause.
         """
         now = time.monotonic()
-        if self._channel is None or now - self._last_look < ROLL_CALL_SECONDS:
+        if now - self._last_look < ROLL_CALL_SECONDS:
             return False
         self._last_look = now
         try:
-            failed = self._channel.add(self._count, 0) >= _FAILED
-            return failed or bool(self._operation.dead_ranks())
+            return self._finished() >= _FAILED or bool(self._operation.dead_ranks())
         except CheckpointingException:
             return True
 
     def poll(self, finished_here: bool) -> bool:
         """The answer to every rank's n-th poll is the same: the first to get there decides it."""
-        if self._channel is None or self._poll is None:
-            return finished_here
         if finished_here:
-            due = self._channel.add(self._count, 0) >= self._channel.size or self._is_hopeless()
+            due = self._finished() >= self._ranks.size or self._is_hopeless()
         else:
             due = self.is_lost()  # Which spares most polls a trip to the store.
         return self._poll.ask(due)
 
     def await_all(self, seconds: float) -> None:
-        if self._channel:
-            for _ in self._channel.polls(seconds):
-                if self._channel.add(self._count, 0) % _FAILED >= self._channel.size:
-                    return
+        self._ranks.wait_until(lambda: self._finished() % _FAILED >= self._ranks.size, seconds)
 
     def arrive(self) -> None:
         """This rank is about to finalize."""
-        if self._channel and self._channel.rank == 0:
-            self._channel.add(self._arrived, 1)
+        if self._ranks.rank == 0:
+            self._ranks.add(self._arrived, 1)
 
     def await_work(self) -> bool:
         """Wait for as long as another rank shows that it is at work. False if one fell silent."""
-        if (channel := self._channel) is None:
-            return True
-        pulses, heard_at = 0, 0.0
-        for waited in channel.polls(self._operation.timeout):
-            all_done = channel.add(self._count, 0) >= channel.size
-            if all_done or self._operation.has_verdict() or self.is_lost():
-                return True
-            if (latest := channel.add(self._pulses, 0)) != pulses:
-                pulses, heard_at = latest, waited
-            if waited - heard_at > SILENCE_SECONDS:
-                break
-        return False
+        pulses, heard_at = 0, time.monotonic()
+
+        def is_over() -> bool:
+            all_done = self._finished() >= self._ranks.size
+            return all_done or self._operation.has_verdict() or self.is_lost()
+
+        def is_silent() -> bool:
+            nonlocal pulses, heard_at
+            if (latest := self._ranks.add(self._pulses, 0)) != pulses:
+                pulses, heard_at = latest, time.monotonic()
+            return time.monotonic() - heard_at > SILENCE_SECONDS
+
+        return self._ranks.wait_until(is_over, self._operation.timeout, is_silent)
 
     def await_first_rank(self, grace: float) -> bool:
         """Whether the current round can be finished without waiting on a rank that is elsewhere."""
-        channel = self._channel
-        if channel is None or channel.rank == 0:
-            return True
-        return any(
-            channel.has(self._arrived) or self._operation.has_verdict()
-            for _ in channel.polls(grace)
+        return self._ranks.rank == 0 or self._ranks.wait_until(
+            lambda: self._ranks.has(self._arrived) or self._operation.has_verdict(), grace
         )
+
+    def _finished(self) -> int:
+        return self._ranks.add(self._count, 0)
 
     def _is_hopeless(self) -> bool:
         """Whether to stop polling for a rank that is dead or overdue, so that it gets reported."""
         now = time.monotonic()
-        if self._channel is None or now - self._last_roll_call < ROLL_CALL_SECONDS:
+        if now - self._last_roll_call < ROLL_CALL_SECONDS:
             return False
         self._last_roll_call = now
-        overdue = now - self._finished_at > self._operation.timeout
+        overdue = now - self._waiting_since > self._operation.timeout
         return overdue or bool(self._operation.dead_ranks())

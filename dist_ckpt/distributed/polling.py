@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .communicator import StoreCommunicator
+from .communicator import Communicator
 
 
 class ConsistentPoll:
@@ -13,8 +13,8 @@ class ConsistentPoll:
     A rank that is more than `out_of_step` questions behind that yes gets it at once.
     """
 
-    def __init__(self, channel: StoreCommunicator, key: str, out_of_step: float = math.inf) -> None:
-        self._channel, self._key, self._out_of_step = channel, key, out_of_step
+    def __init__(self, ranks: Communicator, key: str, out_of_step: float = math.inf) -> None:
+        self._ranks, self._key, self._out_of_step = ranks, key, out_of_step
         self._asked = 0
         self._seen = b""
 
@@ -26,9 +26,7 @@ class ConsistentPoll:
             undecided = not self._seen or (
                 self._seen.startswith(b"N") and int(self._seen[1:]) < self._asked
             )
-            self._seen = self._channel.swap(
-                self._key, self._seen, vote if undecided else self._seen
-            )
+            self._seen = self._ranks.swap(self._key, self._seen, vote if undecided else self._seen)
             to_go = int(self._seen[1:]) - self._asked
             if self._seen.startswith(b"Y"):
                 return not 0 < to_go <= self._out_of_step

@@ -1,4 +1,8 @@
-"""A collective call as a series of rounds, each of which ends alike on all ranks."""
+"""A collective call as a series of rounds, each of which ends alike on all ranks.
+
+Each rank posts a report, and the first rank decides. A round's verdict is one key that can be set
+only once: by the first rank, or by any rank that gives up. So no two ranks see different endings.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from ..errors import (
     name_ranks,
     public_type,
 )
-from .communicator import StoreCommunicator, channel_for
+from .groups import group_for
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -26,7 +30,6 @@ Reply = TypeVar("Reply")
 
 DEFAULT_TIMEOUT = 1800.0
 _FAREWELL_SECONDS = 10.0
-ROLL_CALL_SECONDS = 0.5
 _FIRST_MARK = 1 << 32  # Above any count of ranks.
 _MESSAGE_LIMIT = 20_000
 
@@ -62,9 +65,11 @@ class CollectiveCall:
     def __init__(
         self, group: ProcessGroup | None, label: str, timeout: float | timedelta | None
     ) -> None:
-        self.channel = self._channel = channel_for(group)
-        self.rank = self._channel.rank if self._channel else 0
-        self.size = self._channel.size if self._channel else 1
+        self.group = group_for(group)
+        self.communicator = self._ranks = self.group.communicator()
+        self.rank, self.size = self._ranks.rank, self._ranks.size
+        self._is_closed = False
+        self._gathered: list[Any] | None = None  # The current round's reports, if fetched ahead.
         self._label = label
         self._round = 0
         self._failure: _Failure | None = None
@@ -77,8 +82,7 @@ class CollectiveCall:
         except CheckpointingException as error:
             # The other ranks must hear of it, so the first round raises it.
             self.timeout, self._bad_timeout = DEFAULT_TIMEOUT, error
-        if self._channel is not None:
-            self._channel.use(self.timeout)
+        self._ranks.use(self.timeout)
 
     def run_on_all(self, phase: str, work: Callable[[], object]) -> None:
         """Do `work` on every rank. If it fails on any, raise the same error on all."""
@@ -113,45 +117,55 @@ class CollectiveCall:
                 cause = error
                 return _failure_of(error)
 
-        if self._channel is None:
-            decision = conclude([(phase, outcome)])
-        else:
-            self._channel.use(self.timeout)
-            decision = self._play_round(self._channel, phase, outcome, conclude)
-            while self._skipped_that_call(decision):
-                self._take_next_number()
-                decision = self._play_round(self._channel, phase, outcome, conclude)
-            if isinstance(decision, _Failure) and decision.absent and self._round == 0:
-                self._channel.may_be_out_of_step = True
+        self._ranks.use(self.timeout)
+        decision = self._play_round(phase, outcome, conclude)
+        while self._skipped_that_call(decision):
+            self._take_next_number()
+            decision = self._play_round(phase, outcome, conclude)
+        if isinstance(decision, _Failure) and decision.absent and self._round == 0:
+            self._ranks.may_be_out_of_step = True
         self._round += 1
         if isinstance(decision, _Failure):
             self._failure = decision
-            if self._channel is None and type(cause) is decision.kind:
+            if self.size == 1 and type(cause) is decision.kind:
                 raise cause
             raise decision.kind(decision.message) from cause
         return cast(Reply, decision.replies[0] if isinstance(decision, _PerRank) else decision)
 
     def submit(self, phase: str, report: Callable[[], object]) -> None:
         """Send the next round's report ahead, from any thread. Not for the first round."""
-        if self._channel is not None and self.rank != 0:
-            self._send_report(self._channel, phase, self._attempt(report)[0])
+        if self.rank != 0:
+            self._send_report(phase, self._attempt(report)[0])
+
+    def gather_ahead(
+        self, phase: str, report: Report, should_stop: Callable[[], bool]
+    ) -> list[Report] | None:
+        """On the first rank, from any thread: the next round's reports, once all are submitted.
+
+        None if a rank has failed or is overdue, which the round itself will tell.
+        """
+        keys = [self._key(rank) for rank in range(1, self.size)]
+        self._ranks.wait_until(lambda: self._ranks.has(*keys) or should_stop(), self.timeout)
+        if not self._ranks.has(*keys) or self.has_verdict():
+            return None
+        self._gathered = self._ranks.get(keys)
+        outcomes = [(phase, report), *self._gathered]
+        return None if _first_failure(outcomes) else [value for _, value in outcomes]
 
     def dead_ranks(self) -> list[int]:
         """The ranks that the current round needs and that are known to have died."""
-        if (channel := self._channel) is None:
-            return []
-        dead = channel.dead_neighbours()
-        return [rank for rank in dead if rank == 0 or not channel.has(self._key(rank))]
+        dead = self._ranks.dead_neighbours()
+        return [rank for rank in dead if rank == 0 or not self._ranks.has(self._key(rank))]
 
     def has_verdict(self) -> bool:
-        return self._channel is None or self._channel.has(self._key("verdict"))
+        return self._ranks.has(self._key("verdict"))
 
     def skip_round(self) -> None:
         """Leave a round whose report is submitted, so that the others can finish it alone."""
         self._round += 1
 
     def shared_key(self, name: str) -> str:
-        """A key on the channel that lasts as long as the operation."""
+        """A key of the ranks that lasts as long as the operation."""
         self._posted[f"{self._number}/{name}"] = 0
         return f"{self._number}/{name}"
 
@@ -168,57 +182,57 @@ class CollectiveCall:
 
     def close(self, error: BaseException | None = None) -> None:
         """End the call. An `error` that the other ranks have not heard of is passed to them."""
-        channel, self._channel = self._channel, None
-        if channel is None:
+        if self._is_closed:
             return
+        self._is_closed = True
         if error is not None and self._failure is None:
             self.abandon(error)
             return
-        if not channel.join():
+        if not self._ranks.join():
             return
         cut_short = self._failure.absent if self._failure else None
         left = f"{self._number}/left"
         if self.rank != 0:
-            channel.add(left, 1 + self._mark(self.rank))
+            self._ranks.add(left, 1 + self._mark(self.rank))
             return
-        all_left = self._wait_for_departures(channel, left, cut_short)
+        all_left = self._wait_for_departures(left, cut_short)
         if all_left and cut_short is None:  # Otherwise a latecomer still needs the verdict.
             for key, extra_parts in self._posted.items():
-                channel.delete(key, extra_parts)
+                self._ranks.delete(key, extra_parts)
             for finished in range(self._round):
-                channel.delete(f"{self._number}/{finished}/verdict")
-            channel.delete(left)
+                self._ranks.delete(f"{self._number}/{finished}/verdict")
+            self._ranks.delete(left)
 
     def abandon(self, error: BaseException) -> None:
         """Make the call fail on the other ranks."""
-        if self.channel is None:
-            return
         message = f"Rank {self.rank} gave up: {describe(error)}"[:_MESSAGE_LIMIT]
         failure = _Failure(CheckpointingException, message, (self.rank,), self._label)
         try:
             # The current round may be settled already, in which case the next one is waiting.
             for unfinished in (self._round, self._round + 1):
-                self.channel.settle(f"{self._number}/{unfinished}/verdict", failure)
+                self._ranks.settle(f"{self._number}/{unfinished}/verdict", failure)
         except CheckpointingException:
             return  # The store is gone, which the others notice too; `error` is on its way up.
 
-    def _wait_for_departures(
-        self, channel: StoreCommunicator, left: str, absent: tuple[int, ...] | None
-    ) -> bool:
+    def _wait_for_departures(self, left: str, absent: tuple[int, ...] | None) -> bool:
         """Rank 0 usually hosts the store, so it must not exit before the others have their answer.
 
         Returns whether all that are alive have left.
         """
-        for waited in channel.polls(_FAREWELL_SECONDS if absent is None else 1.0):
-            ended = channel.dead_neighbours() if waited >= ROLL_CALL_SECONDS else []
-            count = channel.add(left, 0)
+        ended: list[int] = []
+
+        def have_left() -> bool:
+            count = self._ranks.add(left, 0)
             missing = {*(absent or ()), *(rank for rank in ended if not count & self._mark(rank))}
-            if count % _FIRST_MARK + len(missing - {0}) >= self.size - 1:
-                return True
-        return False
+            return count % _FIRST_MARK + len(missing - {0}) >= self.size - 1
+
+        seconds = _FAREWELL_SECONDS if absent is None else 1.0
+        return self._ranks.wait_until(
+            have_left, seconds, lambda: ended.extend(self._ranks.dead_neighbours())
+        )
 
     def _mark(self, rank: int) -> int:
-        """Rank 0's neighbours sign as they leave, so that one that then ends counts only once."""
+        """A bit for each neighbour of rank 0, so that one that leaves and exits counts once."""
         return {1: _FIRST_MARK, self.size - 1: 2 * _FIRST_MARK}.get(rank, 0)
 
     def _attempt(self, report: Callable[[], object]) -> tuple[object, Exception | None]:
@@ -229,21 +243,19 @@ class CollectiveCall:
         except Exception as error:
             return _failure_of(error), error
 
-    def _send_report(self, channel: StoreCommunicator, phase: str, outcome: object) -> None:
+    def _send_report(self, phase: str, outcome: object) -> None:
         key = self._key(self.rank)
         if key in self._submitted:
             return
         try:
-            self._submitted[key] = channel.put(key, (phase, outcome))
+            self._submitted[key] = self._ranks.put(key, (phase, outcome))
         except CheckpointingException:
             raise
         except Exception as error:  # A strategy's receipt that cannot be pickled.
-            self._submitted[key] = channel.put(key, (phase, _failure_of(error)))
+            self._submitted[key] = self._ranks.put(key, (phase, _failure_of(error)))
 
     def _take_next_number(self) -> None:
-        self._number = 0
-        if self._channel is not None:
-            self._number = self._channel.calls = self._channel.calls + 1
+        self._number = self._ranks.calls = self._ranks.calls + 1
 
     def _skipped_that_call(self, decision: object) -> bool:
         """Whether the others waited in vain for a different call, which this rank never made."""
@@ -259,29 +271,29 @@ class CollectiveCall:
 
     def _play_round(
         self,
-        channel: StoreCommunicator,
         phase: str,
         outcome: object,
         conclude: Callable[[list[tuple[str, Any]]], Any],
     ) -> Any:
         verdict = self._key("verdict")
         if self.rank == 0:
-            return self._lead_round(channel, phase, outcome, conclude)
-        if failure := self._wait(channel, phase, channel.join):
+            return self._lead_round(phase, outcome, conclude)
+        if failure := self._wait(phase, self._ranks.join):
             return failure
-        self._send_report(channel, phase, outcome)
-        standing = self._wait(channel, phase, lambda: channel.has(verdict))
-        standing = standing or channel.get([verdict])[0]
+        self._send_report(phase, outcome)
+        standing = self._wait(phase, lambda: self._ranks.has(verdict))
+        standing = standing or self._ranks.get([verdict])[0]
         failed = isinstance(standing, _Failure)
         if not (failed and standing.absent):  # A late rank 0 may be about to read the report.
-            channel.delete(self._key(self.rank), self._submitted[self._key(self.rank)])
+            self._ranks.delete(self._key(self.rank), self._submitted[self._key(self.rank)])
         if failed:
             return standing
-        return channel.get([self._key(f"reply{self.rank}" if standing == "each" else "reply")])[0]
+        return self._ranks.get([self._key(f"reply{self.rank}" if standing == "each" else "reply")])[
+            0
+        ]
 
     def _lead_round(
         self,
-        channel: StoreCommunicator,
         phase: str,
         outcome: object,
         conclude: Callable[[list[tuple[str, Any]]], Any],
@@ -291,57 +303,55 @@ class CollectiveCall:
 
         def gathered() -> bool:
             if self._round == 0:
-                channel.admit()
-            return channel.has(*reports) or channel.has(verdict)
+                self._ranks.admit()
+            return self._ranks.has(*reports) or self._ranks.has(verdict)
 
-        self._post(channel, "0", None)
-        self._wait(channel, phase, gathered)
-        if channel.has(verdict):
-            return channel.get([verdict])[0]
-        decision = conclude([(phase, outcome), *channel.get(reports)])
+        self._post("0", None)
+        self._wait(phase, gathered)
+        if self._ranks.has(verdict):
+            return self._ranks.get([verdict])[0]
+        others, self._gathered = self._gathered, None
+        decision = conclude([(phase, outcome), *(others or self._ranks.get(reports))])
         if isinstance(decision, _Failure):
-            return channel.settle(verdict, decision)
+            return self._ranks.settle(verdict, decision)
         if isinstance(decision, _PerRank):
             for rank in range(1, self.size):
-                self._post(channel, f"reply{rank}", decision.replies[rank])
+                self._post(f"reply{rank}", decision.replies[rank])
         else:
-            self._post(channel, "reply", decision)
-        standing = channel.settle(verdict, "each" if isinstance(decision, _PerRank) else "all")
+            self._post("reply", decision)
+        standing = self._ranks.settle(verdict, "each" if isinstance(decision, _PerRank) else "all")
         return standing if isinstance(standing, _Failure) else decision
 
-    def _post(self, channel: StoreCommunicator, name: str, value: object) -> None:
-        self._posted[self._key(name)] = channel.put(self._key(name), value)
+    def _post(self, name: str, value: object) -> None:
+        self._posted[self._key(name)] = self._ranks.put(self._key(name), value)
 
-    def _wait(self, channel: StoreCommunicator, phase: str, ready: Callable[[], bool]) -> Any:
+    def _wait(self, phase: str, ready: Callable[[], bool]) -> Any:
         """None once `ready`. At the deadline or a rank's death, the verdict that then stands."""
-        next_roll_call = ROLL_CALL_SECONDS
-        for waited in channel.polls(self.timeout):
-            if ready():
-                return None
-            if waited >= next_roll_call:
-                next_roll_call = waited + ROLL_CALL_SECONDS
-                if dead := self.dead_ranks():
-                    message = f"The process of {name_ranks(dead)} died before or while {phase}"
-                    return self._cut_short(channel, CheckpointingException, message, dead)
+        if self._ranks.wait_until(ready, self.timeout, self.dead_ranks):
+            return None
+        if dead := self.dead_ranks():
+            message = f"The process of {name_ranks(dead)} died before or while {phase}"
+            return self._cut_short(CheckpointingException, message, dead)
         absent = [0]
-        if channel.join():
-            absent = [rank for rank in range(self.size) if not channel.has(self._key(rank))] or [0]
+        if self._ranks.join():
+            absent = [
+                rank for rank in range(self.size) if not self._ranks.has(self._key(rank))
+            ] or [0]
         message = (
             f"Timed out after {self.timeout:g} s while {phase}: no answer from "
             f"{name_ranks(absent)}. Every rank of the group must make this call; "
             "if a rank is only slow, pass a longer timeout"
         )
-        return self._cut_short(channel, CheckpointTimeoutError, message, absent)
+        return self._cut_short(CheckpointTimeoutError, message, absent)
 
     def _cut_short(
         self,
-        channel: StoreCommunicator,
         kind: type[CheckpointingException],
         message: str,
         absent: list[int],
     ) -> Any:
         failure = _Failure(kind, message, tuple(absent), self._label)
-        return channel.settle(self._key("verdict"), failure)
+        return self._ranks.settle(self._key("verdict"), failure)
 
 
 def _failure_of(error: Exception) -> _Failure:

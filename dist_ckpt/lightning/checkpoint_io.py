@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ from ..api.opened import open_checkpoint
 from ..api.queue import AsyncCallsQueue
 from ..api.save import save
 from ..background.job import EXIT_GRACE_SECONDS
+from ..distributed.groups import ALONE
 from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall, parse_timeout
 from ..errors import CheckpointingException
 from ..plugins.registry import StrategyName
@@ -79,19 +80,19 @@ class DistCheckpointIO(CheckpointIO):
         """Save from this process alone."""
         apart = copy.copy(self)  # Waiting for the pending saves would need the other ranks.
         apart._queue, apart._pending = None, []
-        apart._save(checkpoint, path, storage_options, None, (), alone(), in_background=False)
+        apart._save(checkpoint, path, storage_options, None, (), ALONE, in_background=False)
 
     def load_checkpoint(
         self, path: Location, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """The whole checkpoint, on the CPU. Lightning itself reads a file, with these arguments."""
-        path, is_ours = self._locate(path, alone())
+        path, is_ours = self._locate(path, ALONE)
         if not is_ours:
             location = map_location or "cpu"
             return TorchCheckpointIO().load_checkpoint(path, location, weights_only)  # type: ignore[arg-type]
-        restoration = self._open(path, None, alone(), in_place=False)
+        restoration = self._open(path, None, ALONE, in_place=False)
         restoration.number_optimizers()
-        return restoration.fill(partial(self._load, path, alone()))
+        return restoration.fill(partial(self._load, path, ALONE))
 
     def remove_checkpoint(self, path: Location) -> None:
         """Delete a checkpoint, but not before the save that displaces it is committed."""
@@ -253,11 +254,3 @@ class DistCheckpointIO(CheckpointIO):
             files.delete(path, self._storage_options)
         if self._on_stats:
             self._on_stats(stats)
-
-
-@cache
-def alone() -> dist.ProcessGroup | None:
-    """A group of this process only, which no other process needs to know of."""
-    if not dist.is_available():
-        return None
-    return dist.ProcessGroup(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import lightning.pytorch as pl
 import torch
 
+from ..distributed.groups import ALONE
 from ..storage.location import Location, StorageOptions
-from .checkpoint_io import DistCheckpointIO, alone
+from .checkpoint_io import DistCheckpointIO
 from .imports import no_named_imports
 from .layout import OPTIMIZERS
 
@@ -23,14 +24,14 @@ def load_from_checkpoint(
     """As `cls.load_from_checkpoint(path, **kwargs)`, which reads only files. It is local."""
     from_file: Any = cls.load_from_checkpoint
     io = DistCheckpointIO(storage_options=storage_options)
-    path, is_ours = io._locate(path, alone())
+    path, is_ours = io._locate(path, ALONE)
     module: Module
     if not is_ours:
         with no_named_imports(path):
             module = from_file(path, **kwargs)
         return module
-    restoration = io._open(path, None, alone(), in_place=False)
-    checkpoint = restoration.fill(partial(io._load, path, alone()))
+    restoration = io._open(path, None, ALONE, in_place=False)
+    checkpoint = restoration.fill(partial(io._load, path, ALONE))
     checkpoint.pop(OPTIMIZERS, None)
     # A file is the only public way to Lightning's rules for calling the constructor.
     with tempfile.TemporaryFile() as file, no_named_imports(path):

@@ -19,11 +19,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ..adapters.parameters import is_zero_redundancy, state_on_this_rank
+from ..distributed.groups import ALONE
 from ..errors import CheckpointingException
 from ..reporting import log
 from ..state.tree import is_dtensor
 from ..storage.location import Location, StorageOptions
-from .checkpoint_io import DistCheckpointIO, alone
+from .checkpoint_io import DistCheckpointIO
 from .layout import OPTIMIZERS, WEIGHTS, check_storable
 from .loggers import watches_saves
 from .restoring import Restoration, restore_by_number, restore_weights
@@ -103,7 +104,7 @@ class _AllRanksTakePart(Strategy):
             if not (self.is_global_zero and self._first_rank_has_all()):
                 log.warning("This rank does not save %s without the others", filepath)
                 return
-            group = alone()
+            group = ALONE
         # Lightning has SLURM requeue the job as soon as this save returns.
         is_urgent = os.path.basename(filepath).startswith("hpc_ckpt_")
         self.checkpoint_io._save(
@@ -264,7 +265,8 @@ class SingleDeviceStrategy(_AllRanksTakePart, strategies.SingleDeviceStrategy):
 
     @property
     def _group(self) -> dist.ProcessGroup | None:
-        return alone()
+        group: dist.ProcessGroup = ALONE
+        return group
 
 
 class ModelParallelStrategy(_AllRanksTakePart, strategies.ModelParallelStrategy):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..distributed.rounds import ROLL_CALL_SECONDS, CollectiveCall
+from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, CheckpointTimeoutError, name_ranks
 
 _USABLE_SHARE = 0.8  # Of the free memory, since needs are estimates.
@@ -49,28 +48,27 @@ def assign_turns(needs: Sequence[MemoryNeed], at_once: int | None) -> list[Turn]
 @contextmanager
 def taking(turn: Turn | None, operation: CollectiveCall) -> Iterator[None]:
     """Wait for the turn. It is passed on however the block ends."""
-    channel = operation.channel
-    if turn is None or channel is None or turn.waves == 1:
+
+    def roll_call() -> None:
+        if dead := operation.dead_ranks():
+            error = CheckpointingException(f"The process of {name_ranks(dead)} died")
+            operation.abandon(error)
+            raise error
+        if operation.has_verdict():
+            raise CheckpointingException("Another rank gave up")
+
+    ranks = operation.communicator
+    if turn is None or turn.waves == 1:
         yield
         return
     # The first rank clears the keys away, so it must know them all.
     finished = [operation.shared_key(f"turns{host}") for host in range(turn.hosts)][turn.host]
     operation.timeout *= turn.waves  # The first to finish waits for all the others.
     try:
-        next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
-        for _ in channel.polls(operation.timeout):
-            if channel.add(finished, 0) >= turn.after:
-                break
-            if time.monotonic() >= next_roll_call:
-                next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
-                if dead := operation.dead_ranks():
-                    error = CheckpointingException(f"The process of {name_ranks(dead)} died")
-                    operation.abandon(error)
-                    raise error
-                if operation.has_verdict():
-                    raise CheckpointingException("Another rank gave up")
-        else:
+        if not ranks.wait_until(
+            lambda: ranks.add(finished, 0) >= turn.after, operation.timeout, roll_call
+        ):
             raise CheckpointTimeoutError(f"This rank got no turn in {operation.timeout:g} s")
         yield
     finally:
-        channel.add(finished, 1)
+        ranks.add(finished, 1)

@@ -6,7 +6,7 @@ import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..commit.record import CLAIM
 from ..errors import CheckpointStorageError
@@ -19,11 +19,6 @@ from .rank_write import RankWrite
 
 # Key, dtype, global shape, the box's offsets and sizes, and its start and end in the buffer.
 TensorRow = tuple[str, str, Shape, Shape, Shape, int, int]
-
-
-class Delivered(NamedTuple):
-    written: bytes  # Pickled, because only the first rank needs to look inside.
-    seconds: float
 
 
 @dataclass(frozen=True, repr=False)  # It holds credentials.
@@ -39,7 +34,10 @@ class StagedWrite:
     objects: list[tuple[str, int, int]]
     common: dict[str, tuple[int, int]]  # The members of its archive.
 
-    def write(self, memory: memoryview, cancelled: Callable[[], bool] = bool) -> Delivered:
+    def write(
+        self, memory: memoryview, cancelled: Callable[[], bool] = bool
+    ) -> tuple[bytes, float]:
+        """Its receipt, pickled since only the first rank looks inside, and the time it took."""
         start_time = time.perf_counter()
         store = open_store(self.location, self.storage_options)
         guard = StallGuard(store, self.timeout)
@@ -68,6 +66,4 @@ class StagedWrite:
         share = RankWrite(
             self.strategy, self.folder, self.rank, tensors, objects, common, self.note
         )
-        return Delivered(
-            pickle.dumps(share.write(guard, cancelled)), time.perf_counter() - start_time
-        )
+        return (pickle.dumps(share.write(guard, cancelled)), time.perf_counter() - start_time)

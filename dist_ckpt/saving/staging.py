@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..background.buffers import Buffer, pool
+from ..background.buffers import Buffer, BufferPool
+from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException
 from ..memory import copy_values, is_raw
 from ..planning.layout import OBJECT, Layout
 from ..planning.plan import RankPlan
 from ..planning.writers import Assignment
+from ..runtime import runtime
 from ..serialization.encoding import MemberData, TensorBytes
 from ..storage.store import Bytes
 from .local_state import LocalState, TensorPart
-from .prepare import Save
+from .prepare import PreparedSave
 from .staged_write import StagedWrite, TensorRow
 
 _ALIGNMENT = 64
@@ -36,11 +38,13 @@ class _Arrangement(NamedTuple):
     end: int
 
 
-_recent: deque[tuple[str, _Arrangement]] = deque(maxlen=4)  # As many as there are cached plans.
+class _Arrangements(deque[tuple[str, _Arrangement]]):
+    def __init__(self) -> None:
+        super().__init__(maxlen=4)  # As many as there are cached plans.
 
 
-def _arrange(plan: RankPlan, layout: Layout) -> _Arrangement:
-    if known := dict(_recent).get(plan.plan_id):
+def _arrange(plan: RankPlan, layout: Layout, recent: _Arrangements) -> _Arrangement:
+    if known := dict(recent).get(plan.plan_id):
         return known
     rows: list[TensorRow] = []
     spans = {}
@@ -53,16 +57,17 @@ def _arrange(plan: RankPlan, layout: Layout) -> _Arrangement:
             rows.append((spec.key, spec.dtype, spec.shape, *box, start, end))
             spans[start, end] = Assignment(position, box)
     arrangement = _Arrangement(spans, pickle.dumps(rows), end)
-    _recent.append((plan.plan_id, arrangement))
+    recent.append((plan.plan_id, arrangement))
     return arrangement
 
 
 class Snapshot:
     """Holds a buffer from its constructor until `release`."""
 
-    def __init__(self, save: Save, contents: LocalState, folder: str) -> None:
+    def __init__(self, operation: CollectiveCall, save: PreparedSave, contents: LocalState) -> None:
+        folder, self._pool = save.folder, runtime.part(BufferPool)
         options, writes = save.options, save.rank_plan.writes
-        arrangement = _arrange(save.rank_plan, contents.layout)
+        arrangement = _arrange(save.rank_plan, contents.layout, operation.group.part(_Arrangements))
         objects = contents.object_chunks(writes)
         common = contents.common_members(folder)
         self.nbytes = sum(end - start for start, end in arrangement.spans)
@@ -72,19 +77,19 @@ class Snapshot:
         self._events: list[torch.cuda.Event] = []
         self._sources: list[torch.Tensor] = []
         self._end = arrangement.end
-        self.buffer = pool.acquire(needed, options.max_in_flight, save.operation.timeout)
+        self.buffer = self._pool.acquire(needed, options.max_in_flight, operation.timeout)
         self._held = [self.buffer]
         try:
             common_spans = self._copy_common(common)
             rest = self._copy_whole_tensors(contents, arrangement)
             self._copy_tensors(contents.tensor_parts(list(rest.values())), list(rest))
-            self.shipment = StagedWrite(
+            self.staged_write = StagedWrite(
                 options.strategy,
                 save.guard.store.address(),
                 options.storage_options,
                 folder,
-                save.operation.rank,
-                save.operation.timeout,
+                operation.rank,
+                operation.timeout,
                 save.rank_plan.note,
                 arrangement.rows,
                 [(chunk.key, *self._append(chunk.pieces())) for chunk in objects],
@@ -107,7 +112,7 @@ class Snapshot:
             self.wait()
         finally:
             while self._held:
-                pool.release(self._held.pop())
+                self._pool.release(self._held.pop())
 
     def _append(self, pieces: Iterable[Bytes]) -> tuple[int, int]:
         start = self._end

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from ..api.arguments import checked_metrics, positive_int
 from ..api.load import load
 from ..api.queue import AsyncCallsQueue
-from ..api.save import save
+from ..api.save import start_save
+from ..background.pending import pending
 from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
 from ..errors import (
     CheckpointCorruptError,
@@ -29,6 +29,7 @@ from ..reporting import CheckpointStats, StatsCallback, issue_warnings, log
 from ..state.restoring import LiveState, write_back
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
+from .housekeeping import Housekeeping
 from .run_folder import Retention, RunFolder, SavedStep
 from .triggers import Preempted, Triggers
 
@@ -49,6 +50,8 @@ class CheckpointManager:
         persistent: Whether that happens in a process, off the trainer's GIL, or in a thread.
         on_failure: Whether a failed save raises, or is logged and put in `failures`.
         save_on_sigterm: After SIGTERM to any rank, `save` commits one step and raises `Preempted`.
+        on_commit: Gets the step and its location after each commit, on a background thread of the
+            first rank. It must use no collectives. The step is not pruned until it returns.
         strategy, process_group, timeout, storage_options, on_stats: As in `dist_ckpt.save`.
     """
 
@@ -72,6 +75,7 @@ class CheckpointManager:
         timeout: float | timedelta | None = DEFAULT_TIMEOUT,
         storage_options: StorageOptions = None,
         on_stats: StatsCallback = None,
+        on_commit: Callable[[int, str], object] | None = None,
     ) -> None:
         if on_failure not in ("raise", "continue"):
             raise CheckpointingException(
@@ -103,14 +107,13 @@ class CheckpointManager:
         self._begin = partial(CollectiveCall, process_group, f"manage {redact_url(root)}", timeout)
         self._asynchronous = asynchronous
         self._queue = AsyncCallsQueue(persistent, process_group=process_group, timeout=timeout)
-        self._in_flight: list[int] = []
-        self._unusable: set[int] = set()
-        self._abandoned: set[int] = set()  # Those after the step that was restored.
+        if on_commit is not None and not callable(on_commit):
+            raise CheckpointingException(f"on_commit must be a function, not {on_commit!r}")
+        self._housekeeping = Housekeeping(self.folder, self._retention, on_commit)
+        self._hears_of_callbacks = False  # Whether the first rank has `on_commit`.
         # Of the step last saved or restored, which keeps its place among the best if saved again.
         self._latest_metrics: dict[int, Mapping[str, float]] = {}
         self._minds_metric = best_metric is not None
-        self._pruner: threading.Thread | None = None
-        self._pruning_up_to = -1
         seconds = None if every_minutes is None else 60 * float(every_minutes)
         self._triggers = Triggers(self._begin, seconds, save_on_sigterm)
 
@@ -123,7 +126,7 @@ class CheckpointManager:
         force: bool = False,
         **options: Any,
     ) -> bool:
-        """Call it at every step. It finalizes earlier saves, and starts one if it is due or forced.
+        """Call it at every step. It reports on earlier saves, and starts one if due or forced.
 
         Returns whether it did. `metrics` are for `keep_best`; `options` go to `dist_ckpt.save`.
         """
@@ -136,17 +139,23 @@ class CheckpointManager:
         limit = 1 if stop else positive_int("max_in_flight", options.get("max_in_flight", 2))
         make_room = partial(self._queue.finalize_all_but, limit - 1)
         self._finalize(make_room, tolerant=self._continues or stop)
-        if step <= self._pruning_up_to:
-            self._await_pruning()
-        self._in_flight.append(step)
+        housekeeping = self._housekeeping
+        housekeeping.begin(step)
         metrics = self._latest_metrics.get(step) if metrics is None else metrics
         options = self._options | {"strategy": self._strategy, "metrics": metrics} | options
         options["async_sharded_save"] = self._asynchronous and not stop
-        options["on_stats"] = partial(self._committed, step, options.get("on_stats"))
-        is_started = False
+        options["on_stats"] = partial(self._report_stats, options.get("on_stats"))
+        internal = {
+            "auto_commit": True,
+            "on_commit": partial(housekeeping.committed, step),
+            "announcement": (housekeeping.has_callback, housekeeping.failures[:]),
+        }
+        is_started, failures = False, []
         with self._noting_failure(tolerant=self._continues and not stop):
-            if request := save(state, self.folder.location(step), **options):
-                self._queue.schedule_async_request(request)
+            job = start_save(state, self.folder.location(step), internal, **options)
+            if job.is_in_background:
+                self._queue._schedule(job, [])
+            self._hears_of_callbacks, failures = job.prepared.announcement
             is_started = True
         if stop:
             self._triggers.note_stop()
@@ -154,6 +163,7 @@ class CheckpointManager:
             raise Preempted(step)
         if is_started:
             self._note_started(step, checked_metrics(metrics))
+        self._report_callbacks(failures)
         return is_started
 
     def restore(
@@ -175,7 +185,7 @@ class CheckpointManager:
             except (CheckpointCorruptError, CheckpointNotFoundError) as error:
                 if step is not None:
                     raise
-                self._unusable.add(candidate)
+                self._housekeeping.unusable.add(candidate)
                 notes.append(f"The checkpoint of step {candidate} cannot be used: {error}")
                 log.error("%s", notes[-1])
                 continue
@@ -187,7 +197,7 @@ class CheckpointManager:
                     f"Step {max(newer)} was saved more recently. If step {candidate} is from an "
                     f"abandoned run, move it away, or pass step={max(newer)}"
                 )
-            self._abandoned = {later for later in finished if later > candidate}
+            self._housekeeping.abandoned = {later for later in finished if later > candidate}
             saved = finished.get(candidate)
             self._latest_metrics = {candidate: saved.metrics} if saved else {}
             issue_warnings(f"Resuming from step {candidate}. {note}" for note in notes)
@@ -213,7 +223,18 @@ class CheckpointManager:
     def wait(self) -> None:
         """Wait until all saves are committed, and what they displace is deleted."""
         self._finalize(partial(self._queue.finalize_all_but, 0), tolerant=self._continues)
-        self._await_pruning()
+        pending().await_clean_ups()
+        self._housekeeping.wait()
+        if self._hears_of_callbacks:
+            self._hears_of_callbacks = False
+            with self._noting_failure(tolerant=self._continues), self._begin() as operation:
+                self._report_callbacks(
+                    operation.gather_and_decide(
+                        "waiting for on_commit",
+                        lambda: None,
+                        lambda _: self._housekeeping.failures[:],
+                    )
+                )
 
     def close(self) -> None:
         """As `wait`, then free the worker and the buffers. Leaving the block calls it."""
@@ -231,13 +252,13 @@ class CheckpointManager:
         is_orderly = False
         try:
             try:
-                if error is None and self._continues:
+                if error is None and (self._continues or self._hears_of_callbacks):
                     self.wait()
             finally:
                 self._queue.__exit__(kind, error, traceback)
             is_orderly = error is None
         finally:
-            self._await_pruning()
+            self._housekeeping.wait()
             self._triggers.close(stopping=not is_orderly)
 
     def _finished_steps(self, *, from_scratch: bool) -> tuple[dict[int, SavedStep], list[str]]:
@@ -287,32 +308,16 @@ class CheckpointManager:
                 return
         finalize()
 
-    def _committed(self, step: int, on_stats: StatsCallback, stats: CheckpointStats) -> None:
-        del self._in_flight[: self._in_flight.index(step) + 1]
-        self._unusable.discard(step)
-        self._abandoned.discard(step)
-        if stats.rank == 0:
-            previous, spare = self._pruner, {*self._in_flight, *self._unusable, *self._abandoned}
-            self._pruning_up_to = max(self._pruning_up_to, step)
-
-            def prune() -> None:
-                if previous:
-                    previous.join()
-                try:
-                    # Later steps are from a run that was abandoned, and must not displace this one.
-                    self.folder.prune(self._retention, up_to=step, spare=spare)
-                except CheckpointingException as error:
-                    log.warning("Old checkpoints stay until the next save: %s", error)
-
-            self._pruner = threading.Thread(target=prune, name="dist_ckpt", daemon=True)
-            self._pruner.start()
+    def _report_stats(self, on_stats: StatsCallback, stats: CheckpointStats) -> None:
         for callback in filter(None, (self._on_stats, on_stats)):
             callback(stats)
 
-    def _await_pruning(self) -> None:
-        if self._pruner:
-            self._pruner.join()
-        self._pruner, self._pruning_up_to = None, -1
+    def _report_callbacks(self, failures: list[str]) -> None:
+        """Of `on_commit`, which all ranks have now heard of."""
+        del self._housekeeping.failures[: len(failures)]
+        if failures:
+            with self._noting_failure(tolerant=self._continues):
+                raise CheckpointingException(abridge(failures, separator="\n"))
 
 
 def _saved_after(step: int, finished: Mapping[int, SavedStep]) -> list[int]:

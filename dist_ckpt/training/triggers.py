@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import threading
 import time
@@ -10,9 +9,11 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from ..distributed.communicator import Communicator, LocalCommunicator
 from ..distributed.polling import ConsistentPoll
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException
+from ..runtime import runtime
 
 
 class Preempted(SystemExit):
@@ -35,20 +36,20 @@ class Triggers:
         self._begin, self._seconds, self._on_sigterm = begin, seconds, on_sigterm
         self._since = time.monotonic()
         self._signalled = self._answered = False
-        self._previous_handler: Any = None
+        self._ranks: Communicator = LocalCommunicator()
         self._poll: ConsistentPoll | None = None
         self._key = ""
         if on_sigterm:
             if threading.current_thread() is not threading.main_thread():
                 raise CheckpointingException("save_on_sigterm needs the main thread")
-            self._previous_handler = signal.signal(signal.SIGTERM, self._note_signal)
+            runtime.listen_for_sigterm(self._note_signal)
 
     def ask(self) -> tuple[bool, bool]:
         """Whether to save now, and whether to stop afterwards."""
         if self._seconds is None and not self._on_sigterm:
             return False, False
         if self._poll:
-            flags = self._channel.add(f"{self._key}/stop", self._signalled)
+            flags = self._ranks.add(f"{self._key}/stop", self._signalled)
             if not self._poll.ask(bool(flags) or self._is_time()):
                 return False, False
         return self._meet()
@@ -61,64 +62,26 @@ class Triggers:
 
     def close(self, *, stopping: bool) -> None:
         """A signal that came after the last question is delivered now, unless `stopping`."""
-        if self._on_sigterm and signal.getsignal(signal.SIGTERM) == self._note_signal:
-            signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
-            if self._signalled and not (stopping or self._answered):
-                signal.raise_signal(signal.SIGTERM)
+        was_listening = runtime.stop_listening(self._note_signal)
+        if was_listening and self._signalled and not (stopping or self._answered):
+            signal.raise_signal(signal.SIGTERM)
 
     def _is_time(self) -> bool:
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds
 
     def _meet(self) -> tuple[bool, bool]:
-        """Wait for all ranks, hear their reasons, and start a new ballot."""
+        """Wait for all ranks, hear their reasons, and start a new poll."""
         with self._begin() as operation:
             is_time, stop, key = operation.gather_and_decide(
                 "deciding whether to save",
                 lambda: (self._is_time(), self._signalled),
                 lambda votes: (*map(any, zip(*votes, strict=True)), uuid.uuid4().hex),
             )
-            if channel := operation.channel:
-                for old in (
-                    (self._key, f"{self._key}/stop") if self._key and not operation.rank else ()
-                ):
-                    channel.delete(old)
-                self._channel, self._key, self._poll = (
-                    channel,
-                    str(key),
-                    ConsistentPoll(channel, str(key)),
-                )
+            self._ranks = ranks = operation.communicator
+            for old in (self._key, f"{self._key}/stop") if self._key and not ranks.rank else ():
+                ranks.delete(old)
+            self._key, self._poll = str(key), ConsistentPoll(ranks, str(key))
         return bool(is_time or stop), bool(stop)
 
-    def _note_signal(self, *_: object) -> None:
+    def _note_signal(self) -> None:
         self._signalled, self._answered = True, False
-
-
-_forking = threading.local()
-
-
-def _owner_of_handler() -> Triggers | None:
-    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-    return owner if isinstance(owner, Triggers) else None
-
-
-def _hold_signal() -> None:
-    """Python drops a signal that reaches a child before its hooks have run."""
-    if _owner_of_handler():
-        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-
-def _release_signal() -> None:
-    if (mask := vars(_forking).pop("mask", None)) is not None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _leave_child_mortal() -> None:
-    """A child never saves, so it would ignore the SIGTERM with which a pool ends its workers."""
-    if owner := _owner_of_handler():
-        owner.close(stopping=True)
-    _release_signal()
-
-
-os.register_at_fork(
-    before=_hold_signal, after_in_parent=_release_signal, after_in_child=_leave_child_mortal
-)

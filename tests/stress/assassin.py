@@ -5,14 +5,14 @@ import json
 import mmap
 import os
 import signal
+import sys
 import threading
 import time
 from collections import Counter
 from pathlib import Path
 
 from dist_ckpt.background import process
-from dist_ckpt.background.job import SaveCall
-from dist_ckpt.saving.prepare import Save
+from dist_ckpt.saving.job import SaveJob
 from dist_ckpt.saving.publisher import Publisher
 from dist_ckpt.saving.staging import Snapshot
 from dist_ckpt.training.run_folder import RunFolder
@@ -21,10 +21,10 @@ from dist_ckpt.training.run_folder import RunFolder
 PHASES = {
     "committing": [(Publisher, "prepare"), (Publisher, "publish"), (Publisher, "clean_up")],
     "retention": [(RunFolder, "prune")],
-    "claiming": [(Save, "claim")],
+    "claiming": [(SaveJob, "_claim")],
     "staging": [(Snapshot, "__init__")],
-    "writing": [(Save, "write"), (SaveCall, "_work")],
-    "planning": [(Save, "plan")],
+    "writing": [(SaveJob, "_write"), (SaveJob, "_work")],
+    "planning": [(sys.modules["dist_ckpt.api.save"], "prepare")],
 }
 _NOTE_BYTES = 32
 

@@ -1,0 +1,277 @@
+"""The one owner of a save, from its claim until nothing of it is left to delete."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ..background.job import Finalizer, Job, JobState
+from ..background.pending import pending
+from ..background.process import WorkerProcess, pack_task
+from ..commit.record import CLAIM
+from ..concurrency import Cancelled, alongside
+from ..distributed.rounds import CollectiveCall
+from ..errors import CheckpointingException, CheckpointStorageError, public_type
+from ..reporting import CheckpointStats, Stopwatch, issue_warnings, log, report_stats
+from ..storage.store import MissingFileError
+from .local_state import LocalState
+from .prepare import PreparedSave
+from .publisher import Publisher
+from .rank_write import RankWrite, WriteReceipt
+from .staging import Snapshot
+
+
+class SaveJob(Job):
+    """It keeps no reference to the caller's state, so a pending save holds no tensor alive."""
+
+    def __init__(self, operation: CollectiveCall, prepared: PreparedSave) -> None:
+        self._where = prepared.guard.store.path()
+        super().__init__(operation, f"the save to {self._where}", "writing")
+        self.prepared = prepared
+        self.snapshot: Snapshot | None = None
+        self._options = options = prepared.options
+        self._stopwatch = Stopwatch()
+        self._stopwatch.seconds["planning"] = prepared.planning_seconds
+        self._nbytes = 0
+        self._publisher = None
+        if operation.rank == 0:
+            settings: dict[str, Any] = {"overwrite": options.overwrite, "metrics": options.metrics}
+            self._publisher = Publisher(
+                prepared.guard, options.strategy, prepared.folder, **settings
+            )
+        self._is_indexed = self._is_superseded = False
+        self._cleaner: threading.Thread | None = None
+
+    def save_now(self, local: LocalState) -> None:
+        """Write straight from the caller's tensors, and commit."""
+        try:
+            self._claim(None)
+            with self._stopwatch.phase("committing"):
+                self.operation.gather_and_decide(
+                    self._phase, partial(self._write, local), self._commit
+                )
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._stopwatch.seconds["committing"] -= self._stopwatch.seconds["writing"]
+        self.state = JobState.COMMITTED
+        self._end(None)
+        self._report_to_caller()
+
+    def stage(self, local: LocalState) -> None:
+        """Copy this rank's share, for `run` to write."""
+
+        def copy() -> None:
+            self.snapshot = Snapshot(self.operation, self.prepared, local)
+            self._nbytes = self.snapshot.nbytes
+
+        try:
+            self._claim(copy)
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def wait_staged(self) -> None:
+        if self.snapshot:
+            self.snapshot.wait()
+
+    def note_scheduled(self, finalize_in_turn: Callable[[], None]) -> None:
+        """From now on, others may wait for the save's buffer, and have the save finalized."""
+        super().note_scheduled(finalize_in_turn)
+        if self.snapshot:
+            self.snapshot.buffer.scheduled = True
+
+    def finalize(self, finalizers: Sequence[Finalizer] = (), *, exiting: bool = False) -> None:
+        if self.is_finalized:
+            return
+        if not exiting:
+            self._finalize_earlier_saves()
+        super().finalize(finalizers, exiting=exiting)
+        self._report_to_caller()
+
+    def await_clean_up(self) -> None:
+        if self._cleaner:
+            self._cleaner.join()
+
+    def stats(self) -> CheckpointStats:
+        seconds = self._stopwatch.seconds
+        return CheckpointStats(
+            operation="save",
+            location=self._where,
+            rank=self.operation.rank,
+            nbytes=self._nbytes,
+            plan_reused=self.prepared.plan_reused,
+            planning_seconds=seconds["planning"],
+            staging_seconds=seconds["staging"],
+            writing_seconds=seconds["writing"],
+            committing_seconds=seconds["committing"],
+        )
+
+    def _claim(self, meanwhile: Callable[[], object] | None) -> None:
+        """Make the save's folder, and see that every rank finds it."""
+
+        def work() -> None:
+            # Making the folder is mostly waiting for storage, which a snapshot's copy can hide.
+            with alongside(self._publisher.claim if self._publisher else lambda: None):
+                if meanwhile:
+                    meanwhile()
+
+        with self._stopwatch.phase("staging" if meanwhile else "planning"):
+            self.operation.run_on_all("starting the save", work)
+        with self._stopwatch.phase("planning"):
+            self.operation.run_on_all("checking the directory", self._check_shared)
+        self.location = self._where
+        pending().jobs[self] = None
+
+    def _check_shared(self) -> None:
+        guard, folder = self.prepared.guard, self.prepared.folder
+        try:
+            guard.run(partial(guard.store.existing_size, f"{folder}/{CLAIM}"))
+        except MissingFileError:
+            raise CheckpointStorageError(
+                f"This rank does not see {guard.store.path(folder)}, which rank 0 "
+                "created. All ranks must save to one shared directory, not to node-local disks, "
+                "and no other job may be saving there"
+            ) from None
+
+    def _write(self, local: LocalState) -> WriteReceipt | None:
+        """This rank's receipt, or None if another rank failed meanwhile."""
+        plan, folder = self.prepared.rank_plan, self.prepared.folder
+        try:
+            with self._stopwatch.phase("writing"):
+                share = RankWrite(
+                    self._options.strategy,
+                    folder,
+                    self.operation.rank,
+                    local.tensor_chunks(plan.writes),
+                    local.object_chunks(plan.writes),
+                    local.common_members(folder),
+                    plan.note,
+                )
+                self._nbytes = sum(chunk.nbytes for chunk in (*share.tensors, *share.objects))
+                # A guard of its own, so that cancelling the write does not prevent cleaning up.
+                receipt = share.write(self.prepared.guard.another(), self._progress.is_lost)
+        except Cancelled:
+            return None
+        except BaseException:
+            self._progress.give_up()
+            raise
+        self.state = JobState.WRITTEN
+        return receipt
+
+    def _work(self, worker: WorkerProcess | None) -> bytes | None:
+        if (snapshot := self.snapshot) is None:
+            raise CheckpointingException(f"Nothing is staged for {self.title}")
+        staged, buffer = snapshot.staged_write, snapshot.buffer
+        try:
+            snapshot.wait()
+            if self._is_cancelled:
+                return None
+            if worker:
+                task = pack_task(staged.write)
+                receipt, seconds = worker.run(
+                    task, buffer.descriptor, staged.timeout, self._check_in
+                )
+            else:
+                receipt, seconds = staged.write(buffer.memory, self._check_in)
+        finally:
+            snapshot.release()
+        self._stopwatch.seconds["writing"] = seconds
+        return bytes(receipt)
+
+    def _go_ahead(self, previous: Job | None) -> None:
+        """Build the index, and with `auto_commit` publish it, unless the trainer comes first."""
+
+        def should_stop() -> bool:
+            return self._is_awaited or self._check_in() or self._progress.is_lost()
+
+        receipts = self.operation.gather_ahead(self._phase, self._outcome, should_stop)
+        if receipts is None or None in receipts:
+            return
+        self._index(receipts)
+        if self._options.auto_commit and self._is_next(previous) and not self._is_cancelled:
+            self._commit(receipts)
+
+    def _is_next(self, previous: Job | None) -> bool:
+        """Whether no earlier save of its queue or to its location may still commit."""
+        earlier = [job for job in pending().at(self._where, self) if job.finalize_in_turn]
+        if isinstance(previous, SaveJob):
+            previous._finished.wait()
+            earlier.append(previous)
+        return not self.operation.has_verdict() and all(
+            job.state >= JobState.COMMITTED or job._failure is not None for job in earlier
+        )
+
+    def _index(self, receipts: Sequence[Any]) -> None:
+        if None in receipts:
+            raise CheckpointingException("A rank stopped writing when it lost contact with another")
+        if self._publisher and not self._is_indexed:
+            written = [pickle.loads(own) if isinstance(own, bytes) else own for own in receipts]
+            self._publisher.prepare(self.prepared.rank_plan.tensors, written)
+            self._is_indexed = True
+
+    def _commit(self, outcomes: list[Any]) -> None:
+        if self._publisher is None or self.state >= JobState.COMMITTED:
+            return
+        self._index(outcomes)
+        if self._is_superseded:
+            raise CheckpointingException(
+                f"A later save to {self._where} is committed already, so this one is "
+                "dropped; schedule requests in the order in which they were made"
+            )
+        self._publisher.publish()
+        self.state = JobState.COMMITTED
+        for job in pending().at(self._where, self):
+            if isinstance(job, SaveJob):
+                job._is_superseded = True
+        if self._options.on_commit:
+            self._options.on_commit()
+
+    def _conclude(self) -> None:
+        try:
+            with self._stopwatch.phase("committing"):
+                super()._conclude()
+        except CheckpointingException as error:
+            # It is raised long after the call, so it must say which save it is about.
+            raise public_type(error)(f"In {self.title}: {error}") from error.__cause__
+
+    def _finalize_earlier_saves(self) -> None:
+        """Those to the same location that other queues hold."""
+        while True:
+            try:
+                return pending().finalize_at(self._where, self.operation.group, self)
+            except CheckpointingException as error:
+                log.error("An earlier save failed, and %s replaces it: %s", self.title, error)
+
+    def _clean_up(self, *, at_once: bool) -> None:
+        if self.snapshot and not self.is_taken:
+            self.snapshot.release()
+        publisher, end = self._publisher, partial(super()._clean_up, at_once=True)
+
+        def clean_up(publisher: Publisher, in_background: bool = False) -> None:
+            known = len(publisher.warnings)
+            try:
+                publisher.clean_up()
+            finally:
+                end()
+            for warning in publisher.warnings[known:] if in_background else ():
+                log.warning("%s", warning)
+
+        if publisher is None:
+            end()
+        elif at_once or not publisher.has_replaced_files:
+            clean_up(publisher)
+        else:
+            self._cleaner = threading.Thread(
+                target=clean_up, args=(publisher, True), name="dist_ckpt", daemon=True
+            )
+            self._cleaner.start()
+
+    def _report_to_caller(self) -> None:
+        report_stats(self.stats(), self._options.on_stats)
+        issue_warnings(
+            [*self.prepared.warnings, *(self._publisher.warnings if self._publisher else ())]
+        )
