@@ -18,7 +18,7 @@ from dist_ckpt.serialization.references import StorageRef
 from dist_ckpt.storage.ranged import Extent, RangeReader, Slab
 from dist_ckpt.storage.store import Store, open_range
 
-from .strategy import LEGACY_MAGIC, MAGIC_BYTES, ZIP_MAGIC
+from .magic import LEGACY_MAGIC, ZIP_MAGIC, first_bytes
 
 _COUNT_BYTES = 8
 
@@ -61,7 +61,7 @@ class Container(ABC):
 
 
 def open_container(store: Store, name: str) -> Container:
-    start = store.read_bytes(name, 0, min(MAGIC_BYTES, store.existing_size(name)))
+    start = first_bytes(store, name)
     if start.startswith(ZIP_MAGIC):
         return _Zip(store, name)
     if LEGACY_MAGIC in start:

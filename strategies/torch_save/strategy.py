@@ -8,12 +8,8 @@ from dist_ckpt.plugins.files import FileLoadStrategy
 from dist_ckpt.plugins.reading import ForeignReader
 from dist_ckpt.storage.store import Store
 
+from .magic import LEGACY_MAGIC, ZIP_MAGIC, first_bytes
 from .rank_files import find_sets, holds_model
-
-ZIP_MAGIC = b"PK\3\4"
-# Before torch 1.6 a file began with this number, pickled.
-LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-MAGIC_BYTES = 32
 
 
 class TorchSaveLoadStrategy(FileLoadStrategy):
@@ -27,7 +23,7 @@ class TorchSaveLoadStrategy(FileLoadStrategy):
     def recognizes(self, store: Store, name: str) -> bool:
         if self.is_index(name):
             return True
-        start = store.read_bytes(name, 0, min(MAGIC_BYTES, store.existing_size(name)))
+        start = first_bytes(store, name)
         if name.endswith(".distcp"):  # Many archives in a row, which would pass for the last one.
             return False
         return start.startswith(ZIP_MAGIC) or LEGACY_MAGIC in start
