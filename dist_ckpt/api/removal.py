@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
-from ..commit.record import OWNER_MEMBER, new_folder_name
+import torch
+import torch.distributed as dist
+
 from ..errors import CheckpointingException
-from ..geometry import Box, split_by_volume
+from ..geometry import Box
 from ..loading.discover import open_checkpoint
-from ..loading.fill import DEFAULT_MEMORY_BUDGET
-from ..memory import ShardMemory, allocate, dtype_named
-from ..planning.writers import MAX_CHUNK_BYTES
-from ..plugins.reading import CheckpointReader, ForeignReader, ObjectRead, ReadJob
-from ..plugins.registry import StrategyAction, get_default_strategy
+from ..loading.fill import DEFAULT_MEMORY_BUDGET, ShardLoader
+from ..memory import ShardMemory, dtype_named
+from ..planning.matching import StrictHandling
+from ..plugins.reading import ForeignReader, ReadJob
+from ..plugins.registry import resolve_save_strategy
 from ..plugins.tensor_read import TensorRead
-from ..plugins.writing import Chunk, TensorChunk
 from ..reporting import issue_warnings
-from ..saving.local_state import notes_member
 from ..saving.pending import finalize_pending, pending_at
-from ..saving.publisher import Publisher
-from ..saving.rank_write import RankWrite
 from ..serialization.decoding import Decoder
-from ..serialization.encoding import encode_as_loaded
+from ..state.leaves import ShardedObject, StreamedTensor
 from ..state.notes import without_keys
+from ..state.shards import LocalShards
 from ..storage.location import Location, StorageOptions
 from .local import guard_location
+from .rewrite import rewrite
 
 
 def remove_sharded_tensors(
@@ -33,7 +32,7 @@ def remove_sharded_tensors(
 ) -> None:
     """Atomically drop the tensors and objects whose keys begin with `key_prefix`.
 
-    The rest is copied, one chunk at a time, so it needs room for that copy until it ends.
+    The rest is copied, piece by piece, so it needs room for that copy until it ends.
     """
     guard = guard_location(checkpoint_dir, storage_options)
     finalize_pending(guard.store.path(), None)
@@ -54,49 +53,42 @@ def remove_sharded_tensors(
             "change how its writer reads it; load it and save what you need to another directory"
         )
     tensors = {key: info for key, info in reader.tensors.items() if not key.startswith(key_prefix)}
-    objects = [ObjectRead(key) for key in reader.object_keys if not key.startswith(key_prefix)]
+    objects = [key for key in reader.object_keys if not key.startswith(key_prefix)]
     if (len(tensors), len(objects)) == (len(reader.tensors), len(reader.object_keys)):
         message = f"No key in {guard.store.path()} begins with {key_prefix!r}; nothing was removed"
         issue_warnings([message])
         return
 
-    common = encode_as_loaded(guard.run(partial(checkpoint.read_common, Decoder(verify=True))))
-    kept = without_keys(guard.run(lambda: checkpoint.notes), key_prefix)
-    notes = notes_member(kept, encode_as_loaded)
-    guard.run(partial(reader.read, ReadJob([], objects, True, DEFAULT_MEMORY_BUDGET)))
-    object_chunks = [Chunk(read.key, len(data := read.take()), [data]) for read in objects]
-    tensor_chunks = []
-    for key, info in tensors.items():
-        itemsize = dtype_named(info.dtype).itemsize
-        for index, chunk in enumerate(reader.chunks(key)):
-            for box in split_by_volume(chunk, MAX_CHUNK_BYTES // itemsize):
-                content = partial(_read_box, reader, key, index, box)
-                tensor_chunks.append(TensorChunk(key, box.volume * itemsize, content, info, box))
-    strategy = get_default_strategy(StrategyAction.SAVE_SHARDED, checkpoint.located.format.backend)
-    [note] = strategy.plan(tensors, [[(chunk.key, chunk.box) for chunk in tensor_chunks]])
+    def fill(key: str, index: int, chunk: Box, part: Box, out: torch.Tensor) -> None:
+        read = TensorRead(key, index, chunk, part, out.dtype, ShardMemory(out, part))
+        guard.run(partial(reader.read, ReadJob([read], [], True, DEFAULT_MEMORY_BUDGET)))
+        read.check_filled()
+
+    decoder = Decoder(verify=True)
+    wanted = LocalShards([ShardedObject.empty_from_unique_key(key) for key in objects])
+    loader = ShardLoader(checkpoint, wanted, StrictHandling.RAISE_UNEXPECTED)
+    values = guard.run(lambda: loader.fill(decoder, DEFAULT_MEMORY_BUDGET))
     record = checkpoint.located.record
-    folder, metrics = new_folder_name(), record.metrics if record else {}
-    publisher = Publisher(guard, strategy, folder, overwrite=True, metrics=metrics)
-    try:
-        publisher.claim()
-        members = common.members({OWNER_MEMBER: folder.encode()} | notes)
-        share = RankWrite(strategy, folder, 0, tensor_chunks, object_chunks, members, note)
-        publisher.prepare(tensors, [share.write(guard)])
-        publisher.publish()
-    finally:
-        publisher.clean_up()
-    issue_warnings(publisher.warnings)
-
-
-def _read_box(
-    reader: CheckpointReader, key: str, index: int, box: Box, copy_ahead: int
-) -> Iterator[memoryview]:
-    # Whole, whatever `copy_ahead` is: another library's chunk has only one checksum.
-    dtype = dtype_named(reader.tensors[key].dtype)
-    buffer, memory = allocate(box.volume * dtype.itemsize)
-    read = TensorRead(
-        key, index, reader.chunks(key)[index], box, dtype, ShardMemory(buffer.view(dtype), box)
+    rewrite(
+        checkpoint_dir,
+        resolve_save_strategy(checkpoint.located.format.backend),
+        tensors=(
+            StreamedTensor(key, dtype_named(dtype), shape, chunk, partial(fill, key, index, chunk))
+            for key, (dtype, shape) in tensors.items()
+            for index, chunk in enumerate(reader.chunks(key) or [Box.whole(shape)])
+        ),
+        objects=dict(zip(objects, values, strict=True)),
+        common=guard.run(partial(checkpoint.read_common, decoder)),
+        notes=without_keys(guard.run(lambda: checkpoint.notes), key_prefix),
+        metrics=record.metrics if record else None,
+        validate_access_integrity=False,  # What was saved with gaps keeps them.
+        process_group=_alone(),
+        storage_options=storage_options,
     )
-    reader.read(ReadJob([read], [], True, DEFAULT_MEMORY_BUDGET))
-    read.check_filled()
-    yield memory
+
+
+def _alone() -> dist.ProcessGroup | None:
+    """A group of this process only, which no other process needs to know of."""
+    if not dist.is_available():
+        return None
+    return dist.ProcessGroup(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]
