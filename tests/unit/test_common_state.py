@@ -21,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 import dist_ckpt
 from dist_ckpt import LocalNonpersistentObject, ShardedObject
 from dist_ckpt.testing.samples import same_bits, values
-from tests.support.helpers import added_memory_mb, warnings_of, whole
+from tests.support.helpers import warnings_of, whole
 
 
 class Mode(enum.Enum):
@@ -267,14 +267,3 @@ def test_allowed_classes_cannot_be_misused(foreign, pickled):
     with pytest.raises(dist_ckpt.CheckpointCorruptError, match=r"common\.pt"):
         dist_ckpt.load_common_state_dict(foreign(pickled))
     assert not hasattr(argparse.Namespace, "x")
-
-
-def memory_of_a_large_plain_tensor(rank, path):
-    state = {"plain": torch.ones(40 << 20)}  # 160 MB
-    saving = added_memory_mb(lambda: dist_ckpt.save(state, path))
-    return saving, added_memory_mb(lambda: dist_ckpt.load({}, path)) - 160
-
-
-def test_a_large_plain_tensor_is_not_copied(ranks, path):
-    [added] = ranks(1).run(memory_of_a_large_plain_tensor, path)
-    assert max(added) < 64

@@ -21,10 +21,10 @@ from safetensors.torch import load_file, save_file
 
 import dist_ckpt
 from dist_ckpt import CheckpointingException, CheckpointWarning, ShardedObject
+from tests.interop.test_foreign_files import save_deflated, save_indexed, save_legacy
 from tests.interop.test_foreign_fixtures import checkpoint
 from tests.support.helpers import added_memory_mb, whole
 from tests.support.megatron_ranks import exact, values
-from tests.unit.test_foreign_files import save_deflated, save_indexed, save_legacy
 
 TENSORS = {"a": values("a", (4, 3)), "b": values("b", (5,), torch.bfloat16)}
 STATE = {

@@ -87,15 +87,3 @@ def test_verify_finds_damage_in_the_copy_that_only_megatron_reads(path):
     assert f"copy {own.relative_to(path)} over it" in problem
     top.write_bytes(own.read_bytes())
     assert verify(path).ok
-
-
-def test_a_reader_follows_the_file_that_a_commit_on_s3_is_moving(s3):
-    url, tensor = s3.url(), values("a", (2_000_000,))
-    dist_ckpt.save({"a": tensor}, url, storage_options=s3.options)
-    store = dist_ckpt.open_store(url, s3.options)
-    own = next(f"{name}/common.pt" for name in store.list() if name.startswith("save-"))
-    store.delete_file(own)
-    store.write_bytes(own, store.read_bytes("common.pt"))  # As it is just after the commit.
-    opened = dist_ckpt.open_checkpoint(url, storage_options=s3.options)
-    store.delete_file(own)
-    assert identical(opened.read_common(), {"a": tensor})

@@ -11,6 +11,7 @@ import dist_ckpt
 from dist_ckpt.serialization import packing
 from dist_ckpt.testing.samples import matches, values
 from tests.support.helpers import added_memory_mb, folders, whole
+from tests.support.subclasses import identical
 
 
 def save_directly(state, path):
@@ -155,6 +156,17 @@ def test_a_large_view_is_not_copied_whole(ranks, path):
     assert ranks(1).run(memory_of_a_large_view, path)[0] < 64
 
 
+def memory_of_a_large_plain_tensor(rank, path):
+    state = {"plain": torch.ones(40 << 20)}  # 160 MB
+    saving = added_memory_mb(lambda: dist_ckpt.save(state, path))
+    return saving, added_memory_mb(lambda: dist_ckpt.load({}, path)) - 160
+
+
+def test_a_large_plain_tensor_is_not_copied(ranks, path):
+    [added] = ranks(1).run(memory_of_a_large_plain_tensor, path)
+    assert max(added) < 64
+
+
 def nested(value, depth):
     return nested([value], depth - 1) if depth else value
 
@@ -186,3 +198,15 @@ def test_what_would_not_load_is_found_among_tensors(path, make):
     with pytest.raises(dist_ckpt.CheckpointingException, match=r"state\['model'\]\['odd'\]"):
         dist_ckpt.save({"model": {"w": torch.ones(2), "odd": make()}}, path)
     assert not path.exists()
+
+
+def test_a_reader_follows_the_file_that_a_commit_on_s3_is_moving(s3):
+    url, tensor = s3.url(), values("a", (2_000_000,))
+    dist_ckpt.save({"a": tensor}, url, storage_options=s3.options)
+    store = dist_ckpt.open_store(url, s3.options)
+    own = next(f"{name}/common.pt" for name in store.list() if name.startswith("save-"))
+    store.delete_file(own)
+    store.write_bytes(own, store.read_bytes("common.pt"))  # As it is just after the commit.
+    opened = dist_ckpt.open_checkpoint(url, storage_options=s3.options)
+    store.delete_file(own)
+    assert identical(opened.read_common(), {"a": tensor})

@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 import dist_ckpt
 from dist_ckpt import CheckpointExistsError, CheckpointNotFoundError
+from tests.interop.test_foreign_files import named, save_indexed
 from tests.interop.test_foreign_fixtures import VARIANTS, checkpoint, expected_tensors
 from tests.support.helpers import count_reads, whole
 from tests.support.megatron_ranks import exact
 from tests.support.s3 import BUCKET, prefix_of
-from tests.unit.test_foreign_files import named, save_indexed
 
 GPT = "mcore_0_16_gpt_model"
 
