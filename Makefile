@@ -2,14 +2,28 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
-.PHONY: demo test lint bench stress
+# `test` runs all but SLOW and `test-all` runs SLOW, so each test is in exactly one of them.
+SLOW := tests/integrations tests/stress tests/packaging/test_project.py \
+	tests/interop/test_megatron.py tests/interop/test_dcp.py \
+	tests/faults/test_hosts.py tests/faults/test_s3_faults.py tests/ranks/test_differential.py
+QUICK := tests/unit tests/packaging/test_surface.py tests/packaging/test_manual.py \
+	tests/ranks/test_conformance.py
+
+.PHONY: demo quick test test-all lint bench stress
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/demo/run.py
 
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest $(QUICK)
+
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	$(PYTEST) tests $(addprefix --ignore=,$(SLOW))
+
+test-all: $(VENV)/.dev
+	$(PYTEST) $(SLOW)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
