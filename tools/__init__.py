@@ -20,29 +20,21 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .comparison import Comparison, diff
-    from .conversion import Conversion, convert
-    from .inspection import Inspection, inspect
-    from .resharding import Resharding, reshard
-    from .verification import Verification, verify
+    from .ops.comparison import Comparison, diff
+    from .ops.conversion import Conversion, convert
+    from .ops.inspection import Inspection, inspect
+    from .ops.resharding import Resharding, reshard
+    from .ops.verification import Verification, verify
 else:
-    _MODULES = {
-        "Comparison": "comparison",
-        "Conversion": "conversion",
-        "Inspection": "inspection",
-        "Resharding": "resharding",
-        "Verification": "verification",
-        "convert": "conversion",
-        "diff": "comparison",
-        "inspect": "inspection",
-        "reshard": "resharding",
-        "verify": "verification",
-    }
+    # Each result has the name of its module.
+    _MODULES = {name: name.lower() for name in __all__ if name.istitle()}
+    _MODULES |= {"convert": "conversion", "diff": "comparison", "inspect": "inspection"}
+    _MODULES |= {"reshard": "resharding", "verify": "verification"}
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+        return getattr(importlib.import_module(f".ops.{_MODULES[name]}", __name__), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

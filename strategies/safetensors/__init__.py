@@ -1,4 +1,4 @@
-"""Reads safetensors files: one, those of a Hugging Face index, or the shards that DCP writes."""
+"""safetensors files: one, those of a Hugging Face index, or the shards that DCP writes."""
 
 from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
 

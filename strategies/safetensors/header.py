@@ -18,7 +18,9 @@ from dist_ckpt.serialization.limits import (
 )
 from dist_ckpt.storage.store import Store
 
-_DTYPES = {
+METADATA = "__metadata__"
+PACKED = "F4"  # safetensors counts its values, and torch the pairs.
+DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -30,7 +32,7 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
-    "F4": "float4_e2m1fn_x2",
+    PACKED: "float4_e2m1fn_x2",
 }
 _SHARDING = "DCP_SHARDING_INFO"
 _ABOUT_THE_FILE = {"format", "DCP_VERSION", _SHARDING}
@@ -58,7 +60,7 @@ class Header:
             if length > MAX_JSON_BYTES:
                 raise ValueError(f"its header claims {length} bytes, over {MAX_JSON_BYTES}")
             fields = parse_json(store.read_bytes(name, start + 8, length))
-            about = fields.pop("__metadata__", None) or {}
+            about = fields.pop(METADATA, None) or {}
             if not all(isinstance(value, str) for value in about.values()):
                 raise ValueError("its __metadata__ holds other values than strings")
             self.metadata = {k: v for k, v in about.items() if k not in _ABOUT_THE_FILE}
@@ -83,18 +85,18 @@ class Header:
 
     def _entry(self, key: str, fields: Any, offsets: Any, data_start: int) -> Entry:
         stated, shape = fields["dtype"], checked_shape(fields["shape"])
-        if stated not in _DTYPES:
+        if stated not in DTYPES:
             raise CheckpointingException(
                 f"{key!r} in {self._path} has the dtype {stated!r:.40}, which torch lacks"
             )
-        if stated == "F4":  # safetensors counts the values, and torch the pairs.
+        if stated == PACKED:
             if not shape or shape[-1] % 2:
                 raise ValueError(f"the last axis of {key!r} does not hold whole bytes")
             shape = (*shape[:-1], shape[-1] // 2)
         begin, end = checked_numbers(fields["data_offsets"])
-        if end - begin != prod(shape) * dtype_named(_DTYPES[stated]).itemsize:
+        if end - begin != prod(shape) * dtype_named(DTYPES[stated]).itemsize:
             raise ValueError(f"the bytes of {key!r} do not fit its shape {shape}")
         box = Box.whole(shape) if offsets is None else Box(checked_numbers(offsets), shape)
         if len(box.offsets) != len(shape):
             raise ValueError(f"the offsets of {key!r} do not fit its shape {shape}")
-        return Entry(_DTYPES[stated], box, Blob(self.name, data_start + begin, end - begin))
+        return Entry(DTYPES[stated], box, Blob(self.name, data_start + begin, end - begin))

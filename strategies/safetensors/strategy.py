@@ -10,11 +10,12 @@ from dist_ckpt.plugins.reading import ForeignReader
 from dist_ckpt.storage.store import Store
 
 SUFFIX = ".safetensors"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 DCP_SHARD = re.compile(r"shard-(\d{5,})-model-(\d{5,})-of-(\d{5,})\.safetensors")
 
 
 class SafetensorsLoadStrategy(FileLoadStrategy):
-    usual_names = ("model.safetensors", "model.safetensors.index.json")
+    usual_names = (SINGLE, INDEX)
     suffixes = sole_suffixes = (SUFFIX,)
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Reads `torch.save` files: one, those of a Hugging Face index, or one for each rank."""
+"""`torch.save` files: one, those of a Hugging Face index, or one for each rank."""
 
 from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
 

@@ -394,3 +394,10 @@ def test_a_transformers_model_makes_the_round_trip(tmp_path):
         dtype = torch.bfloat16 if name == "half" else torch.float32
         assert_same(loaded.state_dict(), {k: v.to(dtype) for k, v in model.state_dict().items()})
     assert "config.json" in run("convert", tmp_path / "hub", tmp_path / "one.pt").stderr
+
+
+def test_torch_output_has_the_storage_classes_that_other_readers_know(path, tmp_path):
+    tools.convert(save_plain(path, {"w": torch.ones(2)}, ids=np.arange(2)), tmp_path / "out.pt")
+    written = (tmp_path / "out.pt").read_bytes()
+    assert b"FloatStorage" in written and b"LongStorage" in written
+    assert b"UntypedStorage" not in written

@@ -64,3 +64,10 @@ def test_files_report_subclasses_and_stages(noted, tmp_path, name):
     subclass, stages = convert(noted, tmp_path / name).left_out[-2:]
     assert subclass.endswith(": model.w") and "stages" in stages and "scheduler" in stages
     assert not diff(noted, tmp_path / name, include="scheduler").equal
+
+
+@pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
+def test_files_say_which_tied_names_they_lack(noted, tmp_path, name):
+    done = convert(noted, tmp_path / name, rename={"model.": "net."})
+    assert done.notes == ["The output lacks the tied names net.head (= net.embed)"]
+    assert convert(noted, tmp_path / "folder").notes == []

@@ -55,18 +55,16 @@ def our_imports(file, installed):
         yield from (name[1:] for name in names if name[0] == "dist_ckpt" and name[1:])
 
 
-def test_imports_run_one_way_and_tools_use_only_the_public_api():
-    public = {*dist_ckpt.__all__, "__version__"}
+def test_imports_run_one_way_and_the_command_line_uses_only_the_operations():
     for file, installed in modules():
         layer = installed.parts[1].removesuffix(".py")
         for target, *rest in our_imports(file, installed):
-            if layer == "tools" and target != "tools":
-                is_strategy = target == "strategies" and len(rest) <= 2
-                is_notes = [target, *rest[:1]] == ["state", "notes"]
-                assert target in public or is_strategy or is_notes, file
-            else:
-                rank = LAYERS.index(target if target in LAYERS else "__init__")
-                assert rank <= LAYERS.index(layer), (file, target)
+            rank = LAYERS.index(target if target in LAYERS else "__init__")
+            assert rank <= LAYERS.index(layer), (file, target)
+            if installed.parts[1:3] == ("tools", "cli"):
+                assert target == "tools" and rest[0] in ("cli", "ops"), (file, target)
+            if installed.parts[1:3] == ("tools", "ops"):
+                assert [target, *rest[:1]] != ["tools", "cli"], file
 
 
 def test_the_api_page_lists_every_public_name():

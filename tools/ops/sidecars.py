@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 
 from dist_ckpt import CheckpointCorruptError
+from dist_ckpt.commit.files import delete_drafts, draft_file
+from dist_ckpt.commit.record import COMMON_PT, MEGATRON_JSON, is_save_folder
+from dist_ckpt.memory import dtype_name
+from dist_ckpt.storage.store import FileWriter, Store
 
-from .source import Source, name_of
-from .staging import Staging
+from .source import Source
 from .wording import some_of
 
 _CONFIG = "config.json"
@@ -22,13 +27,8 @@ _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|tflite|gguf|distcp)"
     r"|.*\.index(\.\w+)?\.json|metadata\.json|integrity\.json"
 )
-_SAVE_FOLDER = re.compile(r"save-[0-9a-f]{12}-[0-9a-f]{12}")
 _LARGEST_CONFIG = 16 << 20
 _MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def is_save_folder(name: str) -> bool:
-    return bool(_SAVE_FOLDER.fullmatch(name))
 
 
 class SidecarFiles:
@@ -38,6 +38,7 @@ class SidecarFiles:
         self._store = store = source.checkpoint.store
         self._piece_bytes = source.piece_bytes
         self._dtype = dtype if dtype in _MODEL_DTYPES else None
+        self._drafts: list[Callable[[], None]] = []
         own = {file.name.partition("/")[0] for file in source.checkpoint.files()}
         is_file = source.checkpoint.is_file
         # A file in a folder of unrelated ones has no companions.
@@ -47,7 +48,7 @@ class SidecarFiles:
             for name in listed
             if name not in own and not name.startswith(".") and not is_save_folder(name)
         ]
-        bookkeeping = ("metadata.json", "integrity.json", "common.pt")
+        bookkeeping = (MEGATRON_JSON, "integrity.json", COMMON_PT)
         self._folder, held = "", beside
         if not is_file and _VERL_CONFIG in beside and store.size(f"{_VERL_FOLDER}/{_CONFIG}"):
             self._folder, held = f"{_VERL_FOLDER}/", store.list(_VERL_FOLDER)
@@ -69,28 +70,32 @@ class SidecarFiles:
         names = self.others if travel else self.names + self.others
         return [f"Files beside the checkpoint: {some_of(names)}"] if names else []
 
-    def draft(self, staging: Staging) -> None:
+    def draft(self, store: Store, stack: ExitStack) -> None:
+        """Copy the files now, so that little can fail once the weights are replaced."""
+        delete_drafts(store)
         for name in self.names:
             size = self._store.existing_size(self._folder + name)
-            if name == _CONFIG and self._dtype is not None and size <= _LARGEST_CONFIG:
-                staging.write(name, [self._config_with(self._dtype)], size)
-            else:
-                staging.write(name, self._pieces(self._folder + name, size), size)
+            draft = draft_file(store, name, partial(self._copy, name, size), size)
+            self._drafts.append(stack.enter_context(draft))
 
-    def publish(self, staging: Staging) -> None:
-        for name in self.names:
-            staging.publish(name)
+    def publish(self) -> None:
+        for publish in self._drafts:
+            publish()
 
-    def _pieces(self, name: str, size: int) -> Iterator[bytes]:
+    def _copy(self, name: str, size: int, file: FileWriter) -> None:
+        if name == _CONFIG and self._dtype is not None and size <= _LARGEST_CONFIG:
+            file.write([self._config_with(self._dtype)])
+            return
         for offset in range(0, size, self._piece_bytes):
-            yield self._store.read_bytes(name, offset, min(self._piece_bytes, size - offset))
+            length = min(self._piece_bytes, size - offset)
+            file.write([self._store.read_bytes(self._folder + name, offset, length)])
 
     def _config_with(self, dtype: torch.dtype) -> bytes:
         """transformers casts the weights to the dtype that the config names."""
 
         def retyped(fields: dict[str, object]) -> dict[str, object]:
             named = [key for key in ("dtype", "torch_dtype") if isinstance(fields.get(key), str)]
-            return fields | dict.fromkeys(named, name_of(dtype))
+            return fields | dict.fromkeys(named, dtype_name(dtype))
 
         try:
             config = json.loads(self._store.read_bytes(self._folder + _CONFIG), object_hook=retyped)

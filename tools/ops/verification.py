@@ -6,19 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
+from torch.distributed import ProcessGroup
 
 from dist_ckpt import CheckpointCorruptError, open_store
+from dist_ckpt.distributed.rounds import CollectiveCall
+from dist_ckpt.storage.location import Location, StorageOptions
 
-from .locations import Location, StorageOptions, resolve
+from .ranks import call_on, from_all, own_share
 from .source import DEFAULT_MEMORY, Meter, Piece, Progress, Size, Source, is_numeric, piece_size
-from .team import Team
 from .wording import counted, message_of, some_of
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 Item = TypeVar("Item")
 
@@ -55,22 +54,22 @@ def verify(
 
     Damage is returned, not raised. In a process group all ranks must call it, and share the work.
     """
-    team = Team(process_group)
-    resolved, notes = team.on_first(lambda: resolve(path, storage_options))
-    try:
-        source = team.each(lambda: Source(resolved, piece_size(memory, resolved), storage_options))
-    except CheckpointCorruptError as error:
-        unread = ["All data, since the checkpoint does not open"]
-        return Verification(
-            open_store(resolved, storage_options).path(),
-            0,
-            0,
-            0,
-            [message_of(error)],
-            unread,
-            notes,
-        )
-    shares = team.on_all(lambda: _check_share(source, team, finite, progress))
+    source: Source
+
+    def open_source() -> str | None:
+        nonlocal source
+        try:
+            source = Source(resolved, piece_size(memory, resolved), storage_options)
+        except CheckpointCorruptError as error:
+            return message_of(error)
+        return None
+
+    with call_on(path, storage_options, process_group, "verify") as (call, resolved, notes):
+        if damage := list(filter(None, from_all(call, "opening the checkpoint", open_source))):
+            unread = ["All data, since the checkpoint does not open"]
+            shown = open_store(resolved, storage_options).path()
+            return Verification(shown, 0, 0, 0, damage[:1], unread, notes)
+        shares = from_all(call, "verifying", lambda: _check_share(source, call, finite, progress))
     problems = list(dict.fromkeys(problem for share in shares for problem in share.problems))
     counts = sum((share.not_finite for share in shares), Counter[str]())
     problems += [f"{key!r} holds {counted(n, 'NaN or Inf value')}" for key, n in counts.items()]
@@ -115,7 +114,9 @@ class _Findings:
             self.attempt_all(check, items[len(items) // 2 :])
 
 
-def _check_share(source: Source, team: Team, finite: bool, progress: Progress) -> _Findings:
+def _check_share(
+    source: Source, call: CollectiveCall, finite: bool, progress: Progress
+) -> _Findings:
     found, checkpoint = _Findings(), source.checkpoint
     chunks: list[Piece] = []
     found.attempt(lambda: found.problems.extend(source.file_faults()))
@@ -125,7 +126,7 @@ def _check_share(source: Source, team: Team, finite: bool, progress: Progress) -
             Piece(k, box) for k in source.shapes for box in source.stored_boxes(k)
         )
     )
-    if team.rank == 0:
+    if call.rank == 0:
         found.attempt(
             lambda: found.problems.extend(
                 f"{key!r} has {fault}" for key, fault in checkpoint.cover_faults().items()
@@ -135,11 +136,11 @@ def _check_share(source: Source, team: Team, finite: bool, progress: Progress) -
         found.attempt(source.read_notes)
         if files_are_whole:
             found.attempt(lambda: found.unchecked.extend(checkpoint.audit()))
-    names = team.share(list(checkpoint.object_keys), lambda _: 0)
+    names = own_share(call, list(checkpoint.object_keys))
     for first in range(0, len(names), _OBJECTS_AT_ONCE):
         found.attempt_all(source.read_objects, names[first : first + _OBJECTS_AT_ONCE])
 
-    own, buffer = team.share(chunks, source.nbytes), source.new_buffer()
+    own, buffer = own_share(call, chunks, source.nbytes), source.new_buffer()
     meter = Meter(progress, sum(map(source.nbytes, own)))
 
     def check(batch: Sequence[Piece]) -> None:

@@ -22,11 +22,14 @@ from dist_ckpt import (
     open_checkpoint,
     open_store,
 )
+from dist_ckpt.memory import can_cast, find_dtype
+from dist_ckpt.memory import dtype_name as dtype_name
 from dist_ckpt.state.notes import Notes
+from dist_ckpt.state.tree import key_of
+from dist_ckpt.storage.location import StorageOptions
 
-from .locations import StorageOptions, is_remote
-from .nested import dotted
-from .plain import check_nesting
+from .locations import is_remote
+from .simplifier import check_nesting
 from .wording import format_size, parse_size, some_of
 
 Size = int | str
@@ -68,24 +71,9 @@ def piece_size(memory: Size, *paths: str) -> int:
     return nbytes - nbytes % _ALIGNMENT
 
 
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def is_numeric(dtype: torch.dtype) -> bool:
     """Whether torch can compute with it. Packed and opaque dtypes can only be copied."""
-    name = name_of(dtype)
-    small_integer = name.startswith(("int", "uint")) and int(name.partition("int")[2]) < 8
-    return not small_integer and not name.startswith(("bits", "float4", "qint", "quint"))
-
-
-def as_bytes(values: torch.Tensor) -> torch.Tensor:
-    """Of a contiguous tensor."""
-    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
-
-
-def memory_of(values: torch.Tensor) -> memoryview:
-    return as_bytes(values).numpy().data
+    return can_cast(dtype, torch.float32)
 
 
 class Meter:
@@ -124,7 +112,7 @@ class Source:
         self.shapes = {key: info.shape for key, info in self.checkpoint.tensors.items()}
         self.dtypes: dict[str, torch.dtype] = {}
         for key, info in self.checkpoint.tensors.items():
-            if not isinstance(dtype := vars(torch).get(info.dtype), torch.dtype):
+            if (dtype := find_dtype(info.dtype)) is None:
                 raise CheckpointingException(
                     f"{key!r} is {info.dtype}, which this torch lacks; upgrade torch"
                 )
@@ -132,7 +120,7 @@ class Source:
 
     def name(self, key: str) -> str:
         """The key, except for a plain tensor whose dotted name another tensor has."""
-        return dotted(self.plain[key]) if key in self.plain else key
+        return key_of(self.plain[key]) if key in self.plain else key
 
     def whole(self, key: str) -> Piece:
         return Piece(key, Box.whole(self.shapes[key]))

@@ -7,27 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dist_ckpt import CheckpointLayoutError
+from dist_ckpt.state.tree import ABSENT, Path
 
-Path = tuple[Any, ...]
-
-ABSENT: Any = object()
 _LONGEST_LIST = 1 << 24
-
-
-def dotted(path: Sequence[Any]) -> str:
-    return ".".join(map(str, path))
-
-
-def follow(node: Any, path: Path) -> Any:
-    """The value at a path, or ABSENT."""
-    for step in path:
-        if isinstance(node, dict):
-            node = node.get(step, ABSENT)
-        elif isinstance(node, list | tuple) and step in range(len(node)):
-            node = node[step]
-        else:
-            return ABSENT
-    return node
 
 
 def replaced(root: dict[Any, Any], values: Mapping[Path, Any]) -> dict[Any, Any]:

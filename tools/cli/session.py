@@ -10,18 +10,13 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from datetime import timedelta
 from enum import IntEnum
 from typing import NoReturn
 
 import typer
 
-import dist_ckpt
-
-from .wording import message_of, printable
-
-# A rank may wait for as long as another one writes. One that dies is noticed at once.
-_PATIENCE = timedelta(days=7)
+from ..ops import PATIENCE, errors
+from ..ops.wording import message_of, printable
 
 
 class Exit(IntEnum):
@@ -58,22 +53,22 @@ def _under_torchrun() -> bool:
 def reporting() -> Iterator[None]:
     """Turn the library's errors and warnings into lines, and an error into an exit code."""
     with warnings.catch_warnings():
-        warnings.simplefilter("default", dist_ckpt.CheckpointWarning)
+        warnings.simplefilter("default", errors.CheckpointWarning)
         warnings.showwarning = lambda message, *_, **__: say(str(message), "warning")
         try:
             yield
-        except dist_ckpt.CheckpointingException as error:
+        except errors.CheckpointingException as error:
             say(message_of(error), "error")
             raise typer.Exit(_exit_code(error)) from error
 
 
 def _exit_code(error: Exception) -> Exit:
     codes = {
-        dist_ckpt.CheckpointNotFoundError: Exit.NO_CHECKPOINT,
-        dist_ckpt.CheckpointCorruptError: Exit.DAMAGED,
-        dist_ckpt.CheckpointExistsError: Exit.BAD_REQUEST,
-        dist_ckpt.CheckpointStorageError: Exit.STORAGE,
-        dist_ckpt.CheckpointTimeoutError: Exit.STORAGE,
+        errors.CheckpointNotFoundError: Exit.NO_CHECKPOINT,
+        errors.CheckpointCorruptError: Exit.DAMAGED,
+        errors.CheckpointExistsError: Exit.BAD_REQUEST,
+        errors.CheckpointStorageError: Exit.STORAGE,
+        errors.CheckpointTimeoutError: Exit.STORAGE,
     }
     return next((code for kind, code in codes.items() if isinstance(error, kind)), Exit.BAD_REQUEST)
 
@@ -127,7 +122,7 @@ def _run_on_ranks(app: Callable[[], object]) -> int:
     import torch.distributed as dist
 
     if not dist.is_initialized():
-        dist.init_process_group("gloo", timeout=_PATIENCE)
+        dist.init_process_group("gloo", timeout=PATIENCE)
         atexit.register(dist.destroy_process_group)
     if is_first_rank():
         code = _run(app)

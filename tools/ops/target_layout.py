@@ -11,8 +11,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from dist_ckpt import CheckpointLayoutError
+from dist_ckpt.storage.location import Location, StorageOptions
 
-from .locations import Location, StorageOptions, open_file
+from .locations import open_file
 from .selection import capture
 from .wording import nearest, some_of
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from dist_ckpt import CheckpointCorruptError, Placeholder
+from dist_ckpt.serialization.limits import MAX_NESTING
 
-MAX_DEPTH = 200
 MAX_CONTAINERS = 10_000_000
 
 _SCALARS = frozenset(
@@ -31,7 +31,7 @@ def check_nesting(root: Any, origin: str) -> None:
     def count(value: Any, depth: int) -> int:
         if id(value) not in counts:
             counts[id(value)] = 1
-            if depth > MAX_DEPTH:
+            if depth > MAX_NESTING:
                 raise _absurd(origin)
             children = value.values() if isinstance(value, dict) else value
             inner = (child for child in children if isinstance(child, dict | list | tuple))
@@ -44,7 +44,7 @@ def check_nesting(root: Any, origin: str) -> None:
 
 def _absurd(origin: str) -> CheckpointCorruptError:
     return CheckpointCorruptError(
-        f"The values in {origin} nest more than {MAX_DEPTH} deep, or hold more than "
+        f"The values in {origin} nest more than {MAX_NESTING} deep, or hold more than "
         f"{MAX_CONTAINERS:,} containers"
     )
 
@@ -67,7 +67,7 @@ class Simplifier:
                 self.changed[name] = "a circular reference"
             return _CYCLE
         self._visits += 1
-        if len(self._open) >= MAX_DEPTH or self._visits > MAX_CONTAINERS:
+        if len(self._open) >= MAX_NESTING or self._visits > MAX_CONTAINERS:
             raise _absurd(self._origin)
         self._open.add(id(value))
         try:

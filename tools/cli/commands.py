@@ -1,4 +1,4 @@
-"""The `dist-ckpt` command. Operations are imported when they run, so that help is quick."""
+"""The commands and their options. Operations are imported when they run, so that help is quick."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-import dist_ckpt
-
+from ..ops import __version__
 from . import options
 from .options import pairs, storage_options
 from .session import Exit, is_first_rank, reporting, run
@@ -37,7 +36,7 @@ def main() -> None:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"dist-ckpt {dist_ckpt.__version__}")
+        print(f"dist-ckpt {__version__}")
         raise typer.Exit
 
 
@@ -65,14 +64,15 @@ def inspect(
     storage: options.Storage = None,
 ) -> None:
     """Show what a checkpoint holds, without reading its tensors."""
-    from . import inspection, overview
+    from ..ops import inspection
+    from .inspection_report import show_inspection
 
     if is_first_rank():
         with reporting():
             found = inspection.survey(
                 path, key, storage_options(storage), inspection.outline_common
             )
-            overview.show_inspection(found, key, as_json)
+            show_inspection(found, key, as_json)
         raise typer.Exit(_verdict(bool(found.problems), bool(found.unsupported)))
 
 
@@ -85,7 +85,8 @@ def verify(
     storage: options.Storage = None,
 ) -> None:
     """Check the cover, the sizes and every checksum."""
-    from . import display, verification
+    from ..ops import verification
+    from . import display
 
     with reporting(), display.progress_bar("Verifying") as progress:
         found = verification.verify(
@@ -112,7 +113,8 @@ def diff(
     storage: options.Storage = None,
 ) -> None:
     """Compare tensors, objects and common state by value."""
-    from . import comparison, display
+    from ..ops import comparison
+    from . import display
 
     if is_first_rank():
         with reporting(), display.progress_bar("Comparing") as progress:
@@ -162,7 +164,8 @@ def convert(
     storage: options.Storage = None,
 ) -> None:
     """Write a checkpoint in another format."""
-    from . import conversion, display
+    from ..ops import conversion
+    from . import display
 
     with reporting(), display.progress_bar("Converting") as progress:
         done = conversion.convert(
@@ -207,7 +210,8 @@ def reshard(
     storage: options.Storage = None,
 ) -> None:
     """Rewrite the chunks so that each future rank reads only its own."""
-    from . import display, resharding
+    from ..ops import resharding
+    from . import display
 
     with reporting(), display.progress_bar("Resharding") as progress:
         done = resharding.reshard(
@@ -232,11 +236,13 @@ def ls(
     folder: options.Run, as_json: options.AsJson = False, storage: options.Storage = None
 ) -> None:
     """List the steps in a run folder."""
-    from . import runs
+    from ..ops import runs
+    from . import display
 
     if is_first_rank():
         with reporting():
-            runs.list_steps(folder, storage_options(storage), as_json)
+            steps, latest = runs.list_steps(folder, storage_options(storage))
+        display.show_steps(steps, latest, as_json)
 
 
 @app.command()
@@ -258,17 +264,19 @@ def prune(
     storage: options.Storage = None,
 ) -> None:
     """Delete the steps that no rule keeps. The newest always stays."""
-    from . import runs
+    from ..ops import runs
+    from . import display
 
     if is_first_rank():
         with reporting():
-            if (keep_best is None) != (best_metric is None):
-                raise dist_ckpt.CheckpointingException("--keep-best and --best-metric go together")
-            retention = dist_ckpt.Retention(
+            deleted, kept = runs.prune_steps(
+                folder,
+                storage_options(storage),
+                dry_run,
                 keep_last=keep_last,
                 keep_every=keep_every,
                 keep_best=keep_best,
                 best_metric=best_metric,
                 best_mode="max" if highest else "min",
             )
-            runs.prune_steps(folder, retention, storage_options(storage), dry_run, as_json)
+        display.show_pruning(deleted, kept, dry_run, as_json)

@@ -8,8 +8,8 @@ from typing import Any
 
 from dist_ckpt import CheckpointLayoutError
 from dist_ckpt.state.notes import BUFFERS, SHARD_MARK, STAGES, SUBCLASSES, TIES, Notes
+from dist_ckpt.state.tree import key_of
 
-from .nested import dotted
 from .selection import Filter
 from .source import Source
 from .wording import some_of
@@ -33,7 +33,7 @@ class CarriedNotes:
         holders = {key[: match.start()] for key in taken for match in _SEPARATOR.finditer(key)}
 
         def is_chosen(section: str, key: Any) -> bool:
-            name = dotted(key) if isinstance(key, tuple) else key
+            name = key_of(key) if isinstance(key, tuple) else key
             accepts = chosen.accepts if section in (TIES, STAGES) else chosen.would_accept
             if section == SUBCLASSES and name not in source.shapes:
                 return name in holders
@@ -76,12 +76,17 @@ class CarriedNotes:
         stages = () if carried else self._notes.get(STAGES, {})
         lost = {
             "The tensor subclasses, of which only inner tensors remain": list(subclasses),
-            "The values that pipeline stages have of their own": list(map(dotted, stages)),
+            "The values that pipeline stages have of their own": list(map(key_of, stages)),
             "The tied names of tensors that the filters leave out": [
                 alias for alias, key in self._notes.get(TIES, {}).items() if key not in names
             ],
         }
         return [f"{what}: {some_of(keys)}" for what, keys in lost.items() if keys]
+
+    def ties_lost(self, names: Mapping[str, str]) -> list[str]:
+        """For a target that has no place for notes."""
+        ties = [f"{name} (= {key})" for name, key in self.renamed(names).get(TIES, {}).items()]
+        return [f"The output lacks the tied names {some_of(ties)}"] if ties else []
 
     def _parted(self, names: Mapping[str, str]) -> dict[str, None]:
         """The subclasses that would not find all their inner tensors."""

@@ -10,22 +10,24 @@ from typing import Any
 import torch
 
 from dist_ckpt import CheckpointingException
+from dist_ckpt.memory import copy_values, dtype_name, find_dtype, tensor_bytes
+from dist_ckpt.state.tree import ABSENT, follow
 
-from .nested import ABSENT, follow, put, renamed_path, replaced
-from .notes import CarriedNotes
+from .carried_notes import CarriedNotes
+from .nested_paths import put, renamed_path, replaced
 from .selection import Filter, array_key, new_names
-from .source import Meter, Piece, Source, is_numeric, memory_of, name_of
+from .sidecars import SidecarFiles
+from .source import Meter, Piece, Source, is_numeric
 from .wording import counted, some_of
 
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_AT_ONCE = 1 << 18
 
 
 def float_dtype(given: str | torch.dtype) -> torch.dtype:
     name = str(given).strip().lower().removeprefix("torch.")
-    dtype = vars(torch).get(_ALIASES.get(name, name))
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or not is_numeric(dtype):
+    dtype = find_dtype(_ALIASES.get(name, name))
+    if dtype is None or not dtype.is_floating_point or not is_numeric(dtype):
         raise CheckpointingException(
             f"--dtype must be a floating-point dtype such as bfloat16 or float32, not {given!r}"
         )
@@ -58,10 +60,11 @@ class ConversionPlan:
             is_float = stored.is_floating_point and is_numeric(stored)
             if dtype is not None and is_float and key not in self.notes.inner:
                 self.dtypes[key] = dtype
+        self.sidecars = SidecarFiles(source, dtype)
         self.overflowed: dict[str, None] = {}
 
-    def nbytes(self, key: str) -> int:
-        return prod(self.source.shapes[key]) * self.dtypes[key].itemsize
+    def nbytes(self, *keys: str) -> int:
+        return sum(prod(self.source.shapes[key]) * self.dtypes[key].itemsize for key in keys)
 
     def object_name(self, unique_key: str) -> str:
         key = array_key(unique_key)
@@ -119,13 +122,10 @@ class ConversionPlan:
         return [f"The nesting of {counted(len(nested), 'tensor')}; keys such as {nested[0]} remain"]
 
     def cast(self, key: str, values: torch.Tensor, out: torch.Tensor) -> None:
-        if values.dtype == out.dtype:  # Some dtypes have no kernel for copying.
-            bits = _BITS.get(out.itemsize, out.dtype)
-            out.view(bits).copy_(values.view(bits))
-            return
-        if key not in self.overflowed and _overflows(values, out.dtype):
+        may_overflow = values.dtype != out.dtype and key not in self.overflowed
+        if may_overflow and _overflows(values, out.dtype):
             self.overflowed[key] = None
-        out.copy_(values)
+        copy_values(out, values)
 
     def stream(self, keys: Iterable[str], meter: Meter) -> Iterator[memoryview]:
         """The new bytes of whole tensors, in parts that last until the next is taken."""
@@ -137,7 +137,7 @@ class ConversionPlan:
                 result = scratch[: values.numel() * dtype.itemsize].view(dtype).view(values.shape)
                 self.cast(key, values, result)
             meter.advance(result.nbytes)
-            yield memory_of(result)
+            yield tensor_bytes(result)
 
     def split(self, piece: Piece) -> Iterator[Piece]:
         return self.source.split(piece, self.dtypes[piece.key].itemsize)
@@ -145,7 +145,7 @@ class ConversionPlan:
     def cast_notes(self, overflowed: Iterable[str]) -> list[str]:
         if self.cast_to is None:
             return []
-        name, keys = name_of(self.cast_to), dict.fromkeys(overflowed)
+        name, keys = dtype_name(self.cast_to), dict.fromkeys(overflowed)
         changed = sum(dtype != self.source.dtypes[key] for key, dtype in self.dtypes.items())
         notes = [f"Cast {counted(changed, 'floating-point tensor')} to {name}"]
         if kept := self.notes.inner.keys() & self.dtypes.keys():

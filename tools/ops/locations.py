@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from dist_ckpt import (
     CheckpointingException,
@@ -15,9 +13,7 @@ from dist_ckpt import (
     check_is_distributed_checkpoint,
     open_store,
 )
-
-Location = str | os.PathLike[str]
-StorageOptions = Mapping[str, Any] | None
+from dist_ckpt.storage.location import Location, StorageOptions
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 
@@ -88,13 +84,3 @@ def open_file(location: Location, storage_options: StorageOptions) -> tuple[Stor
     if folder is None:
         raise CheckpointingException(f"{store.path()} is not the name of a file")
     return folder, store.path().rpartition("/")[2]
-
-
-def refuse_nesting(source: Location, destination: str, storage_options: StorageOptions) -> None:
-    source = open_store(source, storage_options).path()
-    outer, inner = canonical(source), canonical(destination)
-    if f"{inner}/".startswith(f"{outer}/"):
-        relation = "is" if inner == outer else "lies inside"
-        raise CheckpointingException(
-            f"The destination {destination} {relation} the source {source}; choose another place"
-        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-from dist_ckpt import Box
+from ..ops.inspection import Box
 
 _MOST_ROWS, _MOST_COLUMNS = 16, 10
 _HOLE = "none"

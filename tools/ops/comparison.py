@@ -11,24 +11,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from dist_ckpt import CheckpointingException
+from dist_ckpt.memory import dtype_name, same_bits
 from dist_ckpt.state.notes import STAGES
+from dist_ckpt.state.tree import key_of
+from dist_ckpt.storage.location import Location, StorageOptions
 
-from .locations import Location, StorageOptions, resolve
-from .nested import dotted
-from .plain import Simplifier
+from .locations import resolve
 from .selection import Filter, Patterns
-from .source import (
-    DEFAULT_MEMORY,
-    Meter,
-    Piece,
-    Progress,
-    Size,
-    Source,
-    as_bytes,
-    is_numeric,
-    name_of,
-    piece_size,
-)
+from .simplifier import Simplifier
+from .source import DEFAULT_MEMORY, Meter, Piece, Progress, Size, Source, is_numeric, piece_size
 
 Status = Literal["equal", "close", "different", "only in A", "only in B", "unsupported"]
 
@@ -137,7 +128,7 @@ def _values(source: Source, chosen: Filter) -> dict[str, Any]:
     holders = {holder for key in values for holder in _holders(key)}
     objects = source.read_objects(source.checkpoint.object_keys)
     stages = {
-        f"{dotted(path)}/stages": own for path, own in source.read_notes().get(STAGES, {}).items()
+        f"{key_of(path)}/stages": own for path, own in source.read_notes().get(STAGES, {}).items()
     }
     for state in (objects, source.read_common(), stages):
         for key, value in _flatten(Simplifier(source.path).simplify(state), ""):
@@ -190,7 +181,7 @@ class _Tally:
     def add(self, a: torch.Tensor, b: torch.Tensor) -> None:
         a, b = (t.detach().resolve_conj().resolve_neg().contiguous().view(-1) for t in (a, b))
         self._elements += len(a)
-        if not len(a) or (a.dtype == b.dtype and torch.equal(as_bytes(a), as_bytes(b))):
+        if not len(a) or same_bits(a, b):
             return
         for parts in zip(a.split(_ELEMENTS_AT_ONCE), b.split(_ELEMENTS_AT_ONCE), strict=True):
             if all(map(is_numeric, self._dtypes)):
@@ -215,7 +206,7 @@ class _Tally:
         self._lone_nans += int((x.isnan() != y.isnan()).sum())
 
     def result(self) -> KeyComparison:
-        a, b = map(name_of, self._dtypes)
+        a, b = map(dtype_name, self._dtypes)
         details = [f"{a} against {b}"] if a != b else []
         if self._beyond and not self._unequal:
             return KeyComparison("different", None, "; ".join([*details, "the bytes differ"]))

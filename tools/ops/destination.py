@@ -13,10 +13,12 @@ from dist_ckpt import (
     open_checkpoint,
     open_store,
 )
+from dist_ckpt.commit.files import delete_drafts
+from dist_ckpt.commit.record import is_save_folder
+from dist_ckpt.storage.location import Location, StorageOptions
 
-from .locations import Location, StorageOptions, canonical, is_remote, open_file
-from .sidecars import is_save_folder
-from .source import Source
+from .locations import canonical, is_remote, open_file
+from .source import Size, Source, memory_limit
 from .wording import some_of
 
 # Each upload under way holds a copy of its part, which is 8 MB or more.
@@ -30,17 +32,18 @@ class Destination:
     def __init__(
         self,
         location: Location,
-        *,
-        is_file: bool,
+        source: Location,
         overwrite: bool,
-        memory: int,
+        memory: Size,
         storage_options: StorageOptions,
+        is_file: bool = False,
     ) -> None:
         self.overwrite = overwrite
         self.storage_options = storage_options
+        limit = memory_limit(memory)
         self.address = open_store(location, storage_options).address()
         if self.address.startswith(("s3://", "s3a://")):
-            uploads = max(1, min(_MOST_UPLOADS, memory // _MEMORY_PER_UPLOAD))
+            uploads = max(1, min(_MOST_UPLOADS, limit // _MEMORY_PER_UPLOAD))
             self.storage_options = {"max_concurrency": uploads, **(storage_options or {})}
         if is_file:
             self.store, self.file = open_file(location, self.storage_options)
@@ -49,6 +52,19 @@ class Destination:
         self.path = self.store.path(self.file)
         if is_file and os.fspath(location).endswith("/"):
             raise CheckpointingException(f"{self.path}/ names a folder; give the name of a file")
+        shown = open_store(source, storage_options).path()
+        outer, inner = canonical(shown), canonical(self.path)
+        if f"{inner}/".startswith(f"{outer}/"):
+            relation = "is" if inner == outer else "lies inside"
+            raise CheckpointingException(
+                f"The destination {self.path} {relation} the source {shown}; choose another place"
+            )
+
+    def claim_file(self, source: Source) -> list[str]:
+        self.check(())
+        self.spare(source, [self.file])
+        delete_drafts(self.store, self.file)
+        return [self.file]
 
     def check(self, formats: Collection[str], leftovers: Collection[str] = ()) -> None:
         """Raise unless it is free, or holds one of `formats` and may be overwritten."""

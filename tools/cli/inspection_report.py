@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..ops.inspection import Inspection, StoredTensor
+from ..ops.simplifier import Simplifier
+from ..ops.wording import counted, format_size
+from .chunk_picture import draw
 from .display import describe, problem_lines, show, show_json, show_notes, table, unsupported_lines
-from .inspection import Inspection, StoredTensor
-from .picture import draw
-from .plain import Simplifier
-from .wording import counted, format_size
 
 _DEEPEST = 12
 _MOST_ENTRIES = 40

@@ -7,25 +7,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch.distributed import ProcessGroup
 
 from dist_ckpt import Box, CheckpointingException, CheckpointLayoutError
+from dist_ckpt.storage.location import Location, StorageOptions
 
-from .contents import ConversionPlan
 from .conversion import format_argument
+from .conversion_plan import ConversionPlan
 from .destination import Destination
-from .layout import Layout, parse_layout, read_layout
-from .locations import Location, StorageOptions, refuse_nesting, resolve
+from .ranks import call_on, from_first, on_each
 from .selection import Filter
 from .sharded_output import FORMATS, check_destination, write_sharded
-from .source import DEFAULT_MEMORY, Progress, Size, Source, memory_limit, piece_size
-from .team import Team
+from .source import DEFAULT_MEMORY, Progress, Size, Source, piece_size
+from .target_layout import Layout, parse_layout, read_layout
 from .wording import counted, some_of
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 MAX_CHUNKS = 10_000_000
 
@@ -78,24 +76,16 @@ def reshard(
 
     In a process group all ranks must call it, and share the work.
     """
-    team, target = Team(process_group), format_argument(to, FORMATS)
+    target = format_argument(to, FORMATS)
     if (shards is None) == (layout is None) or (shards is None and axis is not None):
         raise CheckpointingException("Give either --shards, perhaps with --axis, or --layout")
     if destination is None and not dry_run:
         raise CheckpointingException("Give a destination, or --dry-run")
-    resolved, notes = team.on_first(lambda: resolve(source, storage_options))
 
     def prepare() -> tuple[Layout, ConversionPlan, dict[str, _Cuts], Destination | None]:
         place = None
         if destination is not None:
-            place = Destination(
-                destination,
-                is_file=False,
-                overwrite=overwrite,
-                memory=memory_limit(memory),
-                storage_options=storage_options,
-            )
-            refuse_nesting(source, place.path, storage_options)
+            place = Destination(destination, source, overwrite, memory, storage_options)
         if layout is None:
             simple = {"parallel": {"shards": shards}, "axes": {"*": {"shards": axis or 0}}}
             wanted = parse_layout(simple, "--shards")
@@ -107,14 +97,32 @@ def reshard(
         contents = ConversionPlan(opened, Filter((), ()), {}, None)
         return wanted, contents, _plan(wanted, opened, lenient=layout is None), place
 
-    wanted, contents, plan, place = team.each(prepare)
-    spans = {cuts: cuts.spans(wanted.sizes) for cuts in set(plan.values())}
-    filled = {cuts: [[s for s in axis if s[1]] for axis in axes] for cuts, axes in spans.items()}
-    chunks = sum(prod(map(len, filled[cuts])) for cuts in plan.values())
-    if chunks > MAX_CHUNKS:
-        raise CheckpointLayoutError(
-            f"{wanted.origin}: that makes {chunks:,} chunks, and the limit is {MAX_CHUNKS:,}"
-        )
+    with call_on(source, storage_options, process_group, "reshard") as (call, resolved, notes):
+        wanted, contents, plan, place = on_each(call, "opening the checkpoint", prepare)
+        spans = {cuts: cuts.spans(wanted.sizes) for cuts in set(plan.values())}
+        filled = {c: [[s for s in axis if s[1]] for axis in axes] for c, axes in spans.items()}
+        chunks = sum(prod(map(len, filled[cuts])) for cuts in plan.values())
+        if chunks > MAX_CHUNKS:
+            raise CheckpointLayoutError(
+                f"{wanted.origin}: that makes {chunks:,} chunks, and the limit is {MAX_CHUNKS:,}"
+            )
+        path, left_out = None, []
+        if place is not None and dry_run:
+            from_first(call, "checking the destination", lambda: check_destination(contents, place))
+        elif place is not None:
+            boxes = {cuts: list(map(_box, product(*axes))) for cuts, axes in filled.items()}
+            left_out = write_sharded(
+                contents,
+                lambda key: boxes[plan[key]],
+                target,
+                place,
+                call,
+                progress,
+                process_group,
+                timeout,
+            )
+            path = place.path
+
     if whole := [key for key, cuts in plan.items() if not any(cuts.names)]:
         notes.append(
             f"Every rank reads all of {counted(len(whole), 'tensor')}: {some_of(whole, 3)}"
@@ -124,15 +132,6 @@ def reshard(
     irregular = {c for c, axes in spans.items() if any(a[0][1] != a[-1][1] for a in axes)}
     if uneven := [key for key, cuts in plan.items() if cuts in irregular]:
         notes.append(f"Cut unevenly, as torch.chunk does: {some_of(uneven, 3)}")
-
-    path, left_out = None, []
-    if place is not None and dry_run:
-        team.on_first(lambda: check_destination(contents, place))
-    if place is not None and not dry_run:
-        boxes = {cuts: list(map(_box, product(*axes))) for cuts, axes in filled.items()}
-        by_key = {key: boxes[cuts] for key, cuts in plan.items()}
-        left_out = write_sharded(contents, by_key, target, place, team, progress, timeout)
-        path = place.path
     rank_bytes = _rank_bytes(wanted.sizes, plan, contents.source)
     return Resharding(path, wanted.sizes, rank_bytes, len(plan), chunks, left_out, notes)
 

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from dist_ckpt import Box, CheckpointCorruptError, CheckpointLayoutError
+from dist_ckpt import Box as Box
+from dist_ckpt import CheckpointCorruptError, CheckpointLayoutError
+from dist_ckpt.storage.location import Location, StorageOptions
 
-from .locations import Location, StorageOptions, resolve
-from .nested import put
+from .locations import resolve
+from .nested_paths import put
 from .selection import array_key
 from .source import DEFAULT_MEMORY, Source, piece_size
 from .wording import nearest

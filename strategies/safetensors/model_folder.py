@@ -1,0 +1,82 @@
+"""Replaces the weights in a folder, named and indexed as transformers expects.
+
+No shard replaces a file, so an index stays true until it is replaced. A journal names the files
+that a run is to add or make obsolete. Those of them that readers do not use at the end are
+deleted, by the next run if this one dies.
+"""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+
+from dist_ckpt.commit.files import DRAFT_PREFIX, delete_drafts, leftover_drafts, publish_file
+from dist_ckpt.errors import CheckpointingException
+from dist_ckpt.storage.store import Store
+
+from .strategy import INDEX, SINGLE, SUFFIX
+
+_JOURNAL = f"{DRAFT_PREFIX}journal"
+
+
+def new_names(store: Store, count: int) -> list[str]:
+    if count == 1:
+        return [SINGLE]
+    taken, tag = {*store.list(), *_indexed(store)}, ""
+    while True:
+        names = [f"model{tag}-{n + 1:05d}-of-{count:05d}{SUFFIX}" for n in range(count)]
+        if taken.isdisjoint(names):
+            return names
+        tag = f"-{uuid.uuid4().hex[:8]}"
+
+
+def old_names(store: Store) -> list[str]:
+    return [*_indexed(store), SINGLE]
+
+
+def begin(store: Store, names: Sequence[str]) -> None:
+    store.write_bytes(_JOURNAL, json.dumps([*names, *old_names(store), INDEX]).encode())
+
+
+def publish_index(store: Store, weight_map: Mapping[str, str], total_size: int) -> None:
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    text = json.dumps(index, indent=2).encode() + b"\n"
+    publish_file(store, INDEX, lambda file: file.write([text]), len(text))
+    store.delete_file(SINGLE)  # Until now, readers preferred it to the index.
+
+
+def leftovers(store: Store) -> list[str]:
+    return [*leftover_drafts(store), *_unused(store), _JOURNAL]
+
+
+def clear(store: Store) -> None:
+    """Delete the `leftovers`: the journal last, since it answers for the others."""
+    delete_drafts(store)
+    for name in (*_unused(store), _JOURNAL):
+        if store.size(name) is not None:
+            store.delete_file(name)
+
+
+def _unused(store: Store) -> list[str]:
+    if store.size(_JOURNAL) is None:
+        return []
+    try:
+        names = json.loads(store.read_bytes(_JOURNAL))
+    except ValueError:
+        return []  # It was cut short, so nothing came after it.
+    in_use = [SINGLE] if store.size(SINGLE) is not None else [INDEX, *_indexed(store)]
+    return [name for name in names if name.endswith((SUFFIX, INDEX)) and name not in in_use]
+
+
+def _indexed(store: Store) -> list[str]:
+    """The shards that the index names. One that cannot be read vouches for none."""
+    if store.size(INDEX) is None:
+        return []
+    try:
+        names = set(json.loads(store.read_bytes(INDEX))["weight_map"].values())
+        return sorted(name for name in names if name.endswith(SUFFIX) and "/" not in name)
+    except CheckpointingException:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return []

@@ -1,0 +1,120 @@
+"""Converts to one safetensors file, or to a folder of them that transformers can load."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+
+from dist_ckpt import CheckpointLayoutError
+from dist_ckpt.commit.files import clean_up, publish_file
+from dist_ckpt.distributed.rounds import CollectiveCall
+from dist_ckpt.memory import dtype_name
+from dist_ckpt.planning.layout import TensorInfo
+from dist_ckpt.saving.local_state import CONTENT_METADATA
+
+# In a checkout, mypy knows that package only as `strategies`.
+from dist_ckpt.strategies.safetensors import model_folder, writer  # type: ignore[import-not-found]
+
+from .conversion_plan import ConversionPlan
+from .destination import Destination
+from .ranks import from_all, from_first, own_share
+from .selection import array_key
+from .source import Meter, Progress
+from .wording import some_of
+
+
+def write_safetensors(
+    contents: ConversionPlan,
+    destination: Destination,
+    shard_bytes: int,
+    call: CollectiveCall,
+    progress: Progress,
+) -> list[str]:
+    """Returns what was left out."""
+    infos = _storable(contents)
+    store, only_file, source = destination.store, destination.file, contents.source
+    groups = [contents.keys] if only_file else _group(contents, shard_bytes)
+    sidecars, metadata = contents.sidecars, _metadata(contents)
+
+    def begin() -> list[str]:
+        if only_file:
+            return destination.claim_file(source)
+        destination.check(["safetensors"], model_folder.leftovers(store))
+        model_folder.clear(store)
+        names: list[str] = model_folder.new_names(store, len(groups))
+        destination.spare(source, names + model_folder.old_names(store))
+        stack.callback(clean_up, lambda: model_folder.clear(store))
+        model_folder.begin(store, names)
+        sidecars.draft(store, stack)
+        return names
+
+    def write() -> None:
+        own = own_share(call, files, lambda file: contents.nbytes(*file[1]))
+        meter = Meter(progress, sum(contents.nbytes(*keys) for _, keys in own))
+        for name, keys in own:
+            # Larger elements go first, so that every tensor is aligned without padding.
+            ordered = sorted(keys, key=lambda key: -contents.dtypes[key].itemsize)
+            fill = partial(
+                writer.write_file,
+                tensors={contents.names[key]: infos[key] for key in ordered},
+                pieces=contents.stream(ordered, meter),
+                metadata=metadata,
+            )
+            publish_file(store, name, fill, contents.nbytes(*keys), owner=only_file)
+
+    def publish() -> None:
+        sidecars.publish()
+        if len(files) > 1:
+            weight_map = {contents.names[key]: name for name, keys in files for key in keys}
+            model_folder.publish_index(store, weight_map, contents.nbytes(*contents.keys))
+
+    with ExitStack() as stack:
+        files = list(zip(from_first(call, "checking the destination", begin), groups, strict=True))
+        from_all(call, "writing", write)
+        from_first(call, "publishing", publish)
+    return _left_out(contents, metadata) + sidecars.left_out(travel=not only_file)
+
+
+def _storable(contents: ConversionPlan) -> dict[str, TensorInfo]:
+    shapes = contents.source.shapes
+    infos = {key: TensorInfo(dtype_name(own), shapes[key]) for key, own in contents.dtypes.items()}
+    refused = [
+        f"{key!r} ({info.dtype})"
+        for key, info in infos.items()
+        if not writer.can_hold(contents.names[key], info)
+    ]
+    if refused:
+        raise CheckpointLayoutError(
+            f"safetensors cannot hold {some_of(refused)}; use --exclude, or another format"
+        )
+    return infos
+
+
+def _group(contents: ConversionPlan, shard_bytes: int) -> list[list[str]]:
+    groups: list[list[str]] = [[]]
+    used = 0
+    for key in contents.keys:
+        if groups[-1] and used + contents.nbytes(key) > shard_bytes:
+            groups.append([])
+            used = 0
+        groups[-1].append(key)
+        used += contents.nbytes(key)
+    return groups
+
+
+def _metadata(contents: ConversionPlan) -> dict[str, str]:
+    """The content metadata, if it is all text."""
+    stored = contents.common.get(CONTENT_METADATA)
+    fits = isinstance(stored, dict) and all(type(x) is str for pair in stored.items() for x in pair)
+    return dict(stored or {}) if fits else {}
+
+
+def _left_out(contents: ConversionPlan, metadata: dict[str, str]) -> list[str]:
+    common = [key for key in contents.common if not (metadata and key == CONTENT_METADATA)]
+    objects = dict.fromkeys(map(array_key, contents.object_keys))
+    return [
+        *([f"The common state: {some_of(common)}"] if common else []),
+        *([f"The objects: {some_of(objects)}"] if objects else []),
+        *contents.nesting_lost(contents.keys),
+        *contents.records_lost(),
+    ]
