@@ -42,7 +42,7 @@ def why_not_dense(tensor: torch.Tensor) -> str | None:
     if tensor.is_quantized:
         return "it is quantized; store int_repr() and the scale"
     if type(tensor) not in PLAIN_TYPES and hasattr(tensor, "device_mesh"):
-        return "it is a DTensor, which goes into a state dict as it is"
+        return "it is a DTensor, which can stand only in a state dict's dicts and lists"
     return None
 
 
@@ -50,6 +50,15 @@ def is_raw(tensor: torch.Tensor) -> bool:
     """Whether the tensor's own memory is its values in row-major order on the CPU."""
     is_plain = type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.is_contiguous()
     return is_plain and not (tensor.is_conj() or tensor.is_neg())
+
+
+def axes_in_memory(tensor: torch.Tensor) -> list[int] | None:
+    """The order of axes in which the tensor is contiguous, if there is one."""
+    order = list(range(tensor.ndim))
+    if tensor.is_contiguous():
+        return order
+    order.sort(key=tensor.stride, reverse=True)
+    return order if tensor.permute(order).is_contiguous() else None
 
 
 def raw_memory(tensor: torch.Tensor) -> memoryview | None:

@@ -58,7 +58,8 @@ def allocate(
     is_ordinary = plain_view(placed.local) is not None
     if own_key == key and is_ordinary and not stored.form(key):
         dtype = dtype or dtype_named(info.dtype)
-        return torch.empty_like(like, dtype=dtype, requires_grad=False)
+        order = torch.contiguous_format if 0 in like.stride() else torch.preserve_format
+        return torch.empty_like(like, dtype=dtype, requires_grad=False, memory_format=order)
     local = _new(stored, own_key, placed, dtype)
     return spread_like(like, local) if is_dtensor(like) else local
 
@@ -188,8 +189,8 @@ def _new(stored: LoadContext, key: str, placed: Placed, dtype: torch.dtype | Non
         allow = "import that class and pass it to torch.serialization.add_safe_globals, or "
         raise CheckpointLayoutError(
             f"{key!r} is stored as a {form['module']}.{form['class']}, and there is none to load "
-            f"it into; {allow if 'context' in form else ''}make one first, as an optimizer does "
-            "in its first step"
+            f"it into; {allow if 'context' in form else ''}put one in the request, as an "
+            "optimizer's first step does"
         )
     inner = {}
     for name in form["inner"]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..errors import CheckpointLayoutError
 from ..planning.layout import Copies
+from ..state.notes import PLACES, STAGES
 from ..state.tree import (
     ABSENT,
     LEAVES,
@@ -29,10 +30,11 @@ from ..subclasses import PLAIN_TYPES, has_inner_tensors, plain_view
 from .destinations import request, with_foreign_tensors
 from .load_context import LoadContext, Need
 from .module_loading import exact_copies
-from .modules import ModuleAdapter
-from .optimizer_loading import OptimizerLoad
+from .modules import ModuleAdapter, NameTable
+from .optimizer_loading import OptimizerLoad, choose_stage_value
 from .optimizer_saving import GROUPS, UNOWNED, optimizer_product
 from .parameters import (
+    is_standard,
     is_zero_redundancy,
     load_on_this_rank,
     name_parameters,
@@ -40,8 +42,9 @@ from .parameters import (
     state_on_this_rank,
 )
 from .per_rank import PerRank, expand_per_rank
+from .placed import is_sharded
 from .recording import Recording, Stage
-from .schedulers import fitted_state, is_scheduler
+from .schedulers import fitted_state
 from .stored_optimizer import stage_values, stored_optimizer
 from .wrappers import Wrapped, fits, unwrap
 
@@ -51,10 +54,11 @@ class _Adapters:
 
     def __init__(self, state: Mapping[Any, Any], stored: LoadContext | None) -> None:
         self._state, self._stored = state, stored
+        self._neighbours: dict[int, list[NameTable]] = {}  # By the id of an optimizer.
 
     @cached_property
     def modules(self) -> dict[Path, ModuleAdapter]:
-        found = _find_modules(self._state, (), frozenset())
+        found = _find(self._state, lambda value: isinstance(value, nn.Module))
         return {path: ModuleAdapter(module, path, self._stored) for path, module in found}
 
     def module(self, module: nn.Module, path: Path) -> ModuleAdapter:
@@ -64,24 +68,24 @@ class _Adapters:
         return self.modules[path]
 
     def parameters(self, optimizer: Any) -> list[Any]:
-        return name_parameters(optimizer, list(self.modules.values()))
+        """Names come from the modules in the state, or else from those of the object around it."""
+        named = name_parameters(optimizer, list(self.modules.values()))
+        if all(entry.names for entry in named) or id(optimizer) not in self._neighbours:
+            return named
+        return name_parameters(optimizer, self._neighbours[id(optimizer)])
 
     def stage(self, optimizers: list[Any]) -> Stage:
         return tuple(g for own in optimizers for g in stage_of(own, self.parameters(own)))
 
     def unwrap(self, value: Any, path: Path) -> Wrapped:
         if is_zero_redundancy(value):
-            return Wrapped(state_on_this_rank(value), {(): value}, {}, [value])
+            return Wrapped(state_on_this_rank(value), {(): value}, {}, [value], [])
         wrapped = unwrap(key_of(path), value)
         if isinstance(value, torch.optim.Optimizer) and fits(value, wrapped.state):
             return wrapped._replace(optimizers={(): value}, schedulers={})
-        if (
-            is_scheduler(value)
-            and wrapped.held
-            and not wrapped.optimizers
-            and value not in wrapped.held
-        ):
-            return wrapped._replace(schedulers={(): value})
+        if wrapped.held and wrapped.modules:
+            modules = [NameTable(own, (*path, at)) for at, own in enumerate(wrapped.modules)]
+            self._neighbours |= dict.fromkeys(map(id, wrapped.held), modules)
         return wrapped
 
 
@@ -100,13 +104,17 @@ class SaveAdapters(_Adapters):
         if is_keyed(value):
             if _has_own_attributes(value):
                 return None  # Which refuses it, by key.
+            if isinstance(value, torch.Tensor) and not is_sharded(value):
+                recording.notes[PLACES][key] = path
             return Expansion(recording.leaves(key, value, Copies.FIRST))
         if isinstance(value, PerRank):
             return expand_per_rank(value, key, self._rank, self._size, None)
         if isinstance(value, nn.Module):
             adapter = self.module(value, path)
             return Expansion(adapter.for_saving(recording, adapter.state_dict()))
-        state, optimizers, schedulers, held = self.unwrap(value, path)
+        state, optimizers, schedulers, held, _ = self.unwrap(value, path)
+        if held:
+            recording.scopes[path] = self.stage(held)
         products = {
             where: self.optimizer(
                 optimizer,
@@ -138,6 +146,12 @@ class LoadAdapters(_Adapters):
         self.stored = stored
         self._optimizers: dict[int, OptimizerLoad] = {}  # By id.
         self._last_checks: list[Callable[[], object]] = []
+        # A fresh optimizer's state dict has no place for the tensors that it is to get back.
+        fresh = {
+            path: Deferred(partial(self._expand_state_dict, value))
+            for path, value in _find(state, _is_fresh_state_dict)
+        }
+        self.request = with_values(dict(state), fresh) if fresh else state
 
     def expand(self, value: Any, path: Path) -> Expansion | None:
         """None for a plain tensor that the checkpoint does not hold under a key."""
@@ -163,12 +177,16 @@ class LoadAdapters(_Adapters):
 
     def _expand_object(self, value: Any, path: Path) -> Expansion:
         stored = self.stored
-        state, optimizers, schedulers, held = self.unwrap(value, path)
+        state, optimizers, schedulers, held, _ = self.unwrap(value, path)
+        if held:
+            self._take_own_values(path, self.stage(held), {*optimizers}, {*schedulers})
         # DCP drops empty dicts.
         is_empty = isinstance(state, dict) and not state
-        is_fresh = not schedulers and any(not getattr(own, "state", None) for own in held)
-        stored.objects[path] = Need.NONE if optimizers else Need.ALL if is_fresh else Need.SOME
-        if not is_empty and not stored.require(path, None if optimizers else state):
+        is_fresh = () not in schedulers and any(not getattr(own, "state", None) for own in held)
+        stored.objects[path] = Need.ALL if is_fresh else Need.SOME
+        stored.objects |= {(*path, *where, "state"): Need.NONE for where in optimizers}
+        own = None if optimizers else state
+        if not is_empty and not stored.require(path, own, may_be_none=state is None):
             return Expansion(None, lambda _: value)
         for key, reason in stored.source.unsupported.items():
             if key.startswith(f"{key_of(path)}."):
@@ -180,8 +198,8 @@ class LoadAdapters(_Adapters):
             for where, optimizer in optimizers.items()
         }
         for where, scheduler in schedulers.items():
-            own = _optimizers_of(scheduler, held)
-            parts[where] = Deferred(partial(self._expand_scheduler, own, follow(product, where)))
+            ruled = _optimizers_of(scheduler, held)
+            parts[where] = Deferred(partial(self._expand_scheduler, ruled, follow(product, where)))
 
         def restore(loaded: Any) -> Any:
             if loaded is not ABSENT:
@@ -192,6 +210,25 @@ class LoadAdapters(_Adapters):
             return value
 
         return Expansion(with_values(product, parts), restore)
+
+    def _take_own_values(
+        self, path: Path, stage: Stage, optimizers: set[Path], schedulers: set[Path]
+    ) -> None:
+        """Of an object's values that differed between stages, those that no adapter fits itself."""
+        stored = self.stored
+        fitted = schedulers | {(*where, name) for where in optimizers for name in (GROUPS, UNOWNED)}
+        own = {
+            where: choose_stage_value(values, stage, key_of(where))
+            for where, values in stored.notes.get(STAGES, {}).items()
+            if where[: len(path)] == path and where[len(path) :] not in fitted
+        }
+        if own := {where: value for where, value in own.items() if value is not ABSENT}:
+            stored.of_stage |= own
+            stored.outline = with_values(stored.outline, own)
+
+    def _expand_state_dict(self, state: dict[str, Any], _: Any, path: Path) -> Expansion:
+        self.stored.objects[path] = Need.ALL
+        return Expansion(with_foreign_tensors(self.stored, path, state))
 
     def _expand_optimizer(
         self, optimizer: Any, current: Any, loads: list[OptimizerLoad], _: Any, path: Path
@@ -247,11 +284,25 @@ def _has_own_attributes(tensor: Any) -> bool:
     )
 
 
-def _find_modules(
-    container: Any, path: Path, parents: frozenset[int]
-) -> Iterator[tuple[Path, nn.Module]]:
+def _is_fresh_state_dict(value: Any) -> bool:
+    return type(value) is dict and GROUPS in value and is_standard(value) and not value["state"]
+
+
+def _find(
+    container: Any,
+    is_wanted: Callable[[Any], bool],
+    path: Path = (),
+    parents: frozenset[int] = frozenset(),
+) -> Iterator[tuple[Path, Any]]:
+    """Of the containers and objects in a state."""
+    if not isinstance(container, Mapping | list | tuple):
+        return
+    values = container.values() if isinstance(container, Mapping) else container
+    samples = dict(zip(map(type, values), values, strict=True)).values()
+    if {Kind.CONTAINER, Kind.ADAPTED}.isdisjoint(map(kind_of, samples)):
+        return  # Thousands of leaves, without a step for each.
     for key, value in entries(container):
-        if isinstance(value, nn.Module):
+        if is_wanted(value):
             yield (*path, key), value
         elif kind_of(value) is Kind.CONTAINER and id(value) not in parents:
-            yield from _find_modules(value, (*path, key), parents | {id(container)})
+            yield from _find(value, is_wanted, (*path, key), parents | {id(container)})

@@ -15,7 +15,7 @@ from ..geometry import Box
 from ..memory import dtype_name, dtype_named
 from ..planning.layout import TensorInfo
 from ..state.leaves import ShardedTensor
-from ..state.notes import HOLDERS, SHARD_MARK, SUBCLASSES, TIES, Notes
+from ..state.notes import HOLDERS, PLACES, SHARD_MARK, SUBCLASSES, TIES, Notes
 from ..state.tree import ABSENT, Kind, Path, follow, key_of, kinds_in, mapped
 from ..state.values import with_values
 
@@ -57,6 +57,9 @@ class Source(Protocol):
 
     def chunks(self, key: str) -> Sequence[Box]: ...
 
+    def strides(self, key: str) -> Sequence[int] | None:
+        """Those of one of our plain tensors."""
+
     def read(self, leaves: Sequence[ShardedTensor]) -> list[torch.Tensor]: ...
 
 
@@ -73,6 +76,7 @@ class LoadContext:
     objects: dict[Path, Need] = field(default_factory=dict)
     spoken_for: set[str] = field(default_factory=set)  # Keys that are served without a leaf.
     taken: set[str] = field(default_factory=set)  # Keys that the result needs no copy of.
+    of_stage: dict[Path, Any] = field(default_factory=dict)  # In place of the first stage's.
     has_subclasses: bool = False
     before_restoring: list[Callable[[], object]] = field(default_factory=list)
 
@@ -101,6 +105,11 @@ class LoadContext:
     @property
     def ties(self) -> Mapping[str, str]:
         return self.notes.get(TIES, {})
+
+    @cached_property
+    def places(self) -> dict[str, Path]:
+        """Of the subclasses that stood among plain values, unless a conversion renamed them."""
+        return {key: path for key, path in self.notes.get(PLACES, {}).items() if self.info(key)}
 
     @property
     def saved_size(self) -> int | None:
@@ -161,12 +170,15 @@ class LoadContext:
 
         return mapped(value, read)
 
-    def require(self, path: Path, value: Any) -> bool:
+    def require(self, path: Path, value: Any, *, may_be_none: bool = True) -> bool:
         """Whether the checkpoint has anything for a value. Raises unless it may lack it."""
         if kinds_in(value) - {Kind.PLAIN, Kind.BARE}:
             return True  # Its leaves are looked up by their own keys.
         key = key_of(path)
-        is_there = follow(self.outline, path) is not ABSENT or self.info(key) is not None
+        found = follow(self.outline, path)
+        # A rank that lacked the object may have had None in its place.
+        is_there = found is not ABSENT and (found is not None or may_be_none)
+        is_there = is_there or self.info(key) is not None
         if not (is_there := is_there or bool(self.keys_below(f"{key}."))):
             self.note_absent(key)
         return is_there

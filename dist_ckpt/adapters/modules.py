@@ -30,18 +30,14 @@ def without_wrapper_attributes(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_ATTRIBUTES)
 
 
-class ModuleAdapter:
-    def __init__(self, module: nn.Module, path: Path, stored: LoadContext | None) -> None:
+class NameTable:
+    """The names of a module's parameters."""
+
+    def __init__(self, module: nn.Module, path: Path) -> None:
         self.path = path
-        self._module, self._stored = module, stored
-        self._replicators: list[str] = []
         self._members = dict(module.named_modules(remove_duplicate=False))
+        self._replicators: list[str] = []
         for name, member in self._members.items():
-            if type(member).__name__ == "FullyShardedDataParallel":
-                raise CheckpointLayoutError(
-                    f"{key_of(path)!r} is wrapped in FullyShardedDataParallel, whose flat "
-                    "parameters have no layout; use fully_shard, or pass its DTensor state dicts"
-                )
             if any(base.__name__ == "FSDPModule" for base in type(member).__mro__):
                 # After an evaluation FSDP2 holds gathered parameters, which no optimizer knows.
                 cast(Any, member).reshard()
@@ -64,6 +60,25 @@ class ModuleAdapter:
             if name.startswith(prefix):
                 name = prefix.removesuffix("module.") + name[len(prefix) :]
         return name
+
+    def stored_key(self, names: list[str]) -> str | None:
+        """That of the first of a parameter's names that the checkpoint has."""
+        return None
+
+    def stored_names(self, stored: LoadContext, name: str) -> list[str]:
+        """The other names that a parameter had, by which it was tied for saving."""
+        return []
+
+
+class ModuleAdapter(NameTable):
+    def __init__(self, module: nn.Module, path: Path, stored: LoadContext | None) -> None:
+        super().__init__(module, path)
+        self._module, self._stored = module, stored
+        if any(type(own).__name__ == "FullyShardedDataParallel" for own in self._members.values()):
+            raise CheckpointLayoutError(
+                f"{key_of(path)!r} is wrapped in FullyShardedDataParallel, whose flat "
+                "parameters have no layout; use fully_shard, or pass its DTensor state dicts"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """With the module's own objects for subclasses, whose `detach` may not share all state."""
@@ -148,11 +163,9 @@ class ModuleAdapter:
         warn_of_unfilled_buffers(stored, self._unstored_buffers(), self._members.values())
 
     def stored_key(self, names: list[str]) -> str | None:
-        """That of the first of a parameter's names that the checkpoint has."""
         return next(filter(None, map(self._find, names)), None)
 
     def stored_names(self, stored: LoadContext, name: str) -> list[str]:
-        """The other names that a parameter had, by which it was tied for saving."""
         key = stored.ties.get(self._prefix + name, "")
         return [key.removeprefix(self._prefix)] if key.startswith(self._prefix) and key else []
 

@@ -13,7 +13,7 @@ from ..memory import dtype_named
 from ..planning.layout import TensorInfo
 from ..serialization.fingerprint import fingerprint
 from ..state.leaves import InferredShard
-from ..state.notes import NAMES, OWNERS, PLACEMENTS
+from ..state.notes import NAMES, OWNERS, PLACEMENTS, STRIDES
 from ..state.tree import ABSENT, Path, follow, is_dtensor, key_of, mapped
 from ..state.values import with_values
 from ..subclasses import PLAIN_TYPES
@@ -213,7 +213,8 @@ class OptimizerLoad:
         values = stage_values(self._stored, (*self._path, UNOWNED))
         if not values or values[0].stage is None:
             return dict(saved.get(UNOWNED, {}))
-        return dict(choose_stage_value(values, self.stage, f"{self._key}.state") or {})
+        own = choose_stage_value(values, self.stage, f"{self._key}.state")
+        return {} if own is ABSENT else dict(own)
 
     @property
     def _owners(self) -> dict[str, Any] | None:
@@ -274,7 +275,12 @@ class OptimizerLoad:
         is_like = info.shape == parameter.shape or (weight and weight.shape == info.shape)
         axes = stored.notes.get(PLACEMENTS, {}).get(key, ABSENT)
         like = torch.empty((), device=parameter.device).expand(info.shape)
-        if not is_dtensor(parameter):
+        strides = stored.notes.get(STRIDES, {}).get(key) or stored.source.strides(key)
+        fits = not is_like or info.shape == parameter.shape
+        if strides and fits and not (is_like and is_dtensor(parameter) and axes is not None):
+            # Kernels add in the order of memory, so another one would change the last bits.
+            like = torch.empty_strided(info.shape, strides, dtype=dtype, device=parameter.device)
+        elif not is_dtensor(parameter):
             like = parameter if is_like else like
         elif isinstance(axes, list) and len(axes) == (mesh := parameter.device_mesh).ndim:
             like = empty_dtensor(info.shape, mesh, axes)
@@ -304,7 +310,7 @@ def choose_stage_value(values: Sequence[tuple[Stage | None, Any]], stage: Stage,
             f"{key!r} differed between pipeline stages whose parameters this rank now has "
             "together; load it under the layout that saved it, or leave it out"
         )
-    return meeting[0] if meeting else None
+    return meeting[0] if meeting else ABSENT
 
 
 def _as_loaded(live: Any, loaded: Any, device: torch.device) -> Any:

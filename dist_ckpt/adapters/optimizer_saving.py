@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..errors import CheckpointLayoutError
-from ..state.notes import NAMES, PLACEMENTS
+from ..memory import axes_in_memory, why_not_dense
+from ..state.notes import NAMES, PLACEMENTS, STRIDES
 from ..state.tree import Path, is_dtensor, is_keyed, key_of
 from .nested_state import lift_tensors
 from .ownership import untouched_state
@@ -57,6 +58,8 @@ def optimizer_product(
                     own[kind] = recording.leaves(own_key, value)
                     if is_dtensor(tensor):
                         _note_placements(recording, own_key, value, tensor)
+                    if type(value) is torch.Tensor and value.ndim > 1:
+                        _note_strides(recording, own_key, value, tensor)
             entries[labels[number]] = own
             if id(tensor) in untouched:
                 as_loaded.add(labels[number])
@@ -78,6 +81,15 @@ def optimizer_product(
     recording.stages |= {(*path, name): stage for name in (GROUPS, UNOWNED) if name in product}
     groups = zip(state[GROUPS], stage, strict=True)
     return product | {GROUPS: [settings_of_group(g) | {"params": list(n)} for g, n in groups]}
+
+
+def _note_strides(recording: Recording, key: str, value: torch.Tensor, parameter: Any) -> None:
+    """A factorization, for one, gives its result column by column."""
+    if why_not_dense(value) or (order := axes_in_memory(value)) is None:
+        return
+    is_like = value.shape == parameter.shape and not is_dtensor(parameter)
+    if value.stride() != parameter.stride() if is_like else order != sorted(order):
+        recording.notes[STRIDES][key] = value.stride()
 
 
 def _note_placements(recording: Recording, key: str, value: Any, parameter: Any) -> None:

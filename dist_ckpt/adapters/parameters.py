@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CheckpointLayoutError
 from ..state.tree import key_of
-from .modules import ModuleAdapter, without_wrapper_attributes
+from .modules import NameTable, without_wrapper_attributes
 from .recording import Stage
 
 _NAME_LISTS = ("params", "param_names")
@@ -18,7 +18,7 @@ _REPARAMETRIZED = re.compile(r"parametrizations\.([^.]+)\.original$|([^.]+)_orig
 class Parameter(NamedTuple):
     tensor: Any
     names: list[str]  # Several if it is tied, and none if it is in no module.
-    module: ModuleAdapter | None
+    module: NameTable | None
 
 
 def is_standard(state: object) -> bool:
@@ -88,7 +88,7 @@ def settings_of_group(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in _NAME_LISTS}
 
 
-def name_parameters(optimizer: Any, modules: Sequence[ModuleAdapter]) -> list[Parameter]:
+def name_parameters(optimizer: Any, modules: Sequence[NameTable]) -> list[Parameter]:
     tensors = tensors_of(optimizer)
     for module in modules:
         if all(module.names_of(tensor) for tensor in tensors):
@@ -113,7 +113,7 @@ def naming_fault(key: str, parameters: Sequence[Parameter]) -> str | None:
             return (
                 f"Parameter {position} of {key!r}, of shape {tuple(tensor.shape)}, has no name. "
                 "Put its module in the same state dict, make the optimizer after sharding the "
-                "module, or make it from named_parameters()"
+                "module, make it from named_parameters(), or save its state_dict()"
             )
         if by_name.setdefault(names[0], tensor) is not tensor:
             return (

@@ -97,6 +97,10 @@ def place(key: str, tensor: Any, copies: Copies) -> Placed:
     return Placed(local, shape, pieces, tuple(replica), Copies.EQUAL)
 
 
+def is_sharded(tensor: Any) -> bool:
+    return any(hasattr(type(tensor), name) for name in ("__create_write_items__", "local_shards"))
+
+
 def own_shards(key: str, value: Any) -> list[InferredShard] | None:
     """The leaves of what lists its shards itself, for PyTorch DCP. None for anything else."""
     if hasattr(type(local_part(value)), "__create_write_items__"):

@@ -50,6 +50,7 @@ class Recording:
     revisions: Revisions = field(default_factory=Revisions)
     notes: Notes = field(default_factory=lambda: defaultdict(dict))
     stages: dict[Path, Stage] = field(default_factory=dict)  # Plain values that belong to one.
+    scopes: dict[Path, Stage] = field(default_factory=dict)  # Objects whose values may.
     optimizers: dict[str, OptimizerFacts] = field(default_factory=dict)
     # How a shard is stored, by key, where another rank might decide otherwise.
     forms: dict[str, str] = field(default_factory=dict)

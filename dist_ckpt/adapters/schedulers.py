@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from ..errors import CheckpointLayoutError
 from ..serialization.fingerprint import fingerprint
-from ..state.tree import Path, follow, key_of, mapped
+from ..state.tree import ABSENT, Path, follow, key_of, mapped
 from .load_context import LoadContext
 from .optimizer_loading import OptimizerLoad, choose_stage_value
 from .recording import Label, Stage
@@ -19,13 +17,6 @@ _PER_GROUP = ("lr", "lrs", "lr_lambdas", "momentums", "base_values")
 _NOT_PER_GROUP = ("_schedulers", "_milestones", "milestones", "_schedule_phases")
 
 _Place = tuple[Any, int, int]  # A stored state, a position in its groups, and their number.
-
-
-def is_scheduler(value: object) -> bool:
-    names = (base.__name__ for base in type(value).__mro__)
-    return isinstance(value, torch.optim.lr_scheduler.LRScheduler) or any(
-        "schedul" in name.lower() for name in names
-    )
 
 
 def fitted_state(
@@ -45,15 +36,20 @@ def fitted_state(
     if not values or (not is_staged and optimizer is None):
         return None
     if optimizer is None or any(other == stage for other, _ in values):
-        return choose_stage_value(values, stage, key)
+        return _chosen(values, stage, key)
     places = _places(values, optimizer)
     if None in places or not places:
-        return choose_stage_value(values, stage, key) if is_staged else None
+        return _chosen(values, stage, key) if is_staged else None
     in_order = [(position, len(places)) for position in range(len(places))]
     if len({id(place[0]) for place in places}) == 1 and [p[1:] for p in places] == in_order:
         return places[0][0] if is_staged else None
     states = {id(state): stored.read_now(state) for state, _, _ in places}
     return rearranged(key, current, [(states[id(state)], *rest) for state, *rest in places])
+
+
+def _chosen(values: Sequence[StageValue], stage: Stage, key: str) -> Any:
+    value = choose_stage_value(values, stage, key)
+    return None if value is ABSENT else value
 
 
 def _places(values: Sequence[tuple[Stage | None, Any]], optimizer: OptimizerLoad) -> list[Any]:

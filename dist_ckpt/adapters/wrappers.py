@@ -13,7 +13,6 @@ from torch import nn
 from ..errors import CheckpointLayoutError
 from ..state.tree import Path, mapped
 from .parameters import is_standard, is_zero_redundancy, tensors_of
-from .schedulers import is_scheduler
 
 _DEEPEST = 4
 _WIDEST = 1000  # A longer list is data.
@@ -25,6 +24,7 @@ class Wrapped(NamedTuple):
     optimizers: dict[Path, Any]  # By the path of their state dicts in it.
     schedulers: dict[Path, Any]
     held: list[Any]  # All its optimizers, also those whose state it keeps in a form of its own.
+    modules: list[nn.Module]
 
 
 def unwrap(key: str, wrapper: Any) -> Wrapped:
@@ -48,8 +48,10 @@ def unwrap(key: str, wrapper: Any) -> Wrapped:
                     "at most; put that optimizer itself in the state"
                 ) from error
             raise
-    wrapped = Wrapped(state, {}, {}, held)
-    rates = {id(m._last_lr): m for m in members if is_scheduler(m) and hasattr(m, "_last_lr")}
+    wrapped = Wrapped(state, {}, {}, held, [m for m in members if isinstance(m, nn.Module)])
+    if held and not asked and held[0] is not wrapper and _sets_rates(wrapper):
+        return wrapped._replace(schedulers={(): wrapper})
+    rates = {id(m._last_lr): m for m in members if "_last_lr" in getattr(m, "__dict__", ())}
 
     def look(value: Any, path: Path) -> Any:
         if is_standard(value):
@@ -79,6 +81,11 @@ def fits(optimizer: Any, state: Any) -> bool:
     if not (is_standard(state) and hasattr(optimizer, "param_groups")):
         return False
     return len(tensors_of(optimizer)) == sum(len(g["params"]) for g in state["param_groups"])
+
+
+def _sets_rates(value: Any) -> bool:
+    """Schedulers have no common base class, but each holds an optimizer and takes steps."""
+    return hasattr(type(value), "step") or "schedul" in type(value).__name__.lower()
 
 
 def _members(root: Any) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..adapters.load_context import LoadContext
 from ..commit.record import DCP_METADATA
 from ..distributed.rounds import DEFAULT_TIMEOUT
 from ..errors import (
@@ -20,6 +21,7 @@ from ..errors import (
     public_type,
 )
 from ..loading import discover
+from ..loading.own_values import new_subclasses
 from ..memory import dtype_named
 from ..planning.layout import Layout
 from ..planning.matching import StrictHandling, parse_strict
@@ -27,10 +29,12 @@ from ..planning.validation import merge_layouts
 from ..planning.writers import tensor_catalog
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import StrategyName
+from ..reporting import issue_warnings
 from ..saving.local_state import CONTENT_METADATA
 from ..state.leaves import ShardedObject, ShardedTensor, StateDict
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
+from ..state.values import with_values
 from ..storage.guard import StallGuard
 from ..storage.location import Location, StorageOptions, open_store
 from .opened import OpenCheckpoint, open_checkpoint
@@ -65,7 +69,14 @@ def load_common_state_dict(
     checkpoint_dir: Location, *, storage_options: StorageOptions = None
 ) -> StateDict:
     """All values that are not sharded."""
-    return open_checkpoint(checkpoint_dir, storage_options=storage_options).read_common()
+    checkpoint = open_checkpoint(checkpoint_dir, storage_options=storage_options)
+    stored = LoadContext(checkpoint._source(), 0, 1, tolerates_absence=False)
+    subclasses, leaves = new_subclasses(stored, stored.places)
+    if leaves:
+        stored.source.read(leaves)
+    issue_warnings(stored.warnings)
+    common: StateDict = with_values(checkpoint.read_common(), subclasses)
+    return common
 
 
 def load_content_metadata(

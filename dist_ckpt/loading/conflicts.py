@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -11,10 +12,10 @@ import torch
 from ..adapters.load_context import LoadContext, Need
 from ..errors import CheckpointLayoutError, abridge
 from ..geometry import Box
-from ..memory import same_bits
+from ..memory import copy_values, same_bits
 from ..state.leaves import ShardedTensor
 from ..state.shards import LocalShards
-from ..subclasses import memory_of
+from ..subclasses import PLAIN_TYPES, memory_of
 
 _PIECE_BYTES = 16 << 20
 
@@ -30,7 +31,7 @@ def separate_differing_ties(stored: LoadContext, shards: LocalShards, leaves: li
         leaf = shards.leaf(position)
         if not (spec.itemsize and spec.box and isinstance(leaf.data, torch.Tensor)):
             continue
-        first = firsts.setdefault(memory_of(leaf.data), position)
+        first = firsts.setdefault(_elements_of(leaf.data), position)
         if shards.leaf_at[first] == shards.leaf_at[position] or leaf.flattened_range is not None:
             continue
         other = shards.layout[first]
@@ -56,16 +57,36 @@ def separate_differing_ties(stored: LoadContext, shards: LocalShards, leaves: li
     return True
 
 
+def _elements_of(tensor: torch.Tensor) -> object:
+    """Equal for two views of the same elements, in whichever order of their axes."""
+    if type(tensor) in PLAIN_TYPES and tensor.data_ptr():
+        return (
+            tensor.data_ptr(),
+            tensor.dtype,
+            *sorted(zip(tensor.stride(), tensor.shape, strict=True)),
+        )
+    return memory_of(tensor)
+
+
 def _are_equal(stored: LoadContext, shards: LocalShards, *positions: int) -> bool:
     specs = [shards.layout[position] for position in positions]
     boxes = [spec.box for spec in specs if spec.box]
     dtype = shards.leaf(positions[0]).dtype
+    first, second = (shards.leaf(position).data for position in positions)
+    if memory_of(first) != memory_of(second):  # One is transposed, so pieces would not line up.
+        both = (_piece(s.key, dtype, s.shape, box) for s, box in zip(specs, boxes, strict=True))
+        values = stored.source.read(list(both))
+        laid_out = torch.empty_strided(first.shape, first.stride(), dtype=dtype, device="cpu")
+        copy_values(laid_out, values[0].view(first.shape))
+        return same_bits(
+            laid_out.as_strided(second.shape, second.stride()), values[1].view(second.shape)
+        )
     for parts in zip(*(box.split(_PIECE_BYTES // dtype.itemsize) for box in boxes), strict=True):
         pieces = [
             _piece(spec.key, dtype, spec.shape, part)
             for spec, part in zip(specs, parts, strict=True)
         ]
-        if not same_bits(*(values.view(-1) for values in stored.source.read(pieces))):
+        if not same_bits(*(piece.view(-1) for piece in stored.source.read(pieces))):
             return False
     return True
 
@@ -86,10 +107,14 @@ def check_unrestored(
         "since their object has no place for them. Let it make them before loading, or pass "
         'strict="raise_unexpected" to go on without them'
     )
-    for owner, need in objects.items() if left else ():
-        own = [key for key in left if key.startswith(f"{owner}.")]
+    by_owner = defaultdict(list)
+    for key in left:
+        by_owner[max((owner for owner in objects if key.startswith(f"{owner}.")), key=len)].append(
+            key
+        )
+    for owner, own in by_owner.items():
         is_empty = not any(key.startswith(f"{owner}.") for key in requested)
-        if own and (need is Need.ALL or (need is Need.SOME and is_empty)):
+        if objects[owner] is Need.ALL or (objects[owner] is Need.SOME and is_empty):
             raise CheckpointLayoutError(
                 f"The stored tensors {abridge(own)} cannot be restored, {way_out}"
             )

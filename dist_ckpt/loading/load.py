@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ..adapters.dispatch import LoadAdapters
@@ -20,6 +21,7 @@ from ..planning.validation import merge_layouts
 from ..reporting import CheckpointStats, Stopwatch
 from ..serialization.decoding import Decoder
 from ..state.leaves import StateDict
+from ..state.notes import is_part_of
 from ..state.shards import LocalShards
 from ..state.tree import Path, StateTree, key_of
 from ..storage.guard import StallGuard
@@ -65,6 +67,7 @@ class _LoadPlan(NamedTuple):
     transfers: Transfers
     warnings: list[str]
     named: set[Path]  # By any rank, if the world size has changed.
+    unasked: list[str]
 
 
 class Load:
@@ -83,11 +86,12 @@ class Load:
                 "preparing to load", lambda: self._prepare(options()), self._locate
             )
             operation.run_on_all("opening the checkpoint", lambda: self._open(located))
-            self.missing, turn, transfers, self._warnings, named = operation.scatter(
+            plan = operation.scatter(
                 "checking the request", lambda: self._request(state), self._give_orders
             )
+        self.missing, self._warnings, transfers = plan.missing, plan.warnings, plan.transfers
         with self._stopwatch.phase("reading"):
-            operation.run_on_all("reading", lambda: self._read(turn, transfers, named))
+            operation.run_on_all("reading", lambda: self._read(plan))
             if self.options.share_reads:
                 shards, budget = self._loader.destinations, self.options.memory_budget
                 operation.run_on_all(
@@ -151,7 +155,7 @@ class Load:
             source, operation.rank, operation.size, options.strict not in RAISING
         )
         adapters = LoadAdapters(state, stored)
-        self._tree = tree = StateTree(state, adapters)
+        self._tree = tree = StateTree(adapters.request, adapters)
         adapters.finish_planning()
         shards = self._match()
         if separate_differing_ties(stored, shards, tree.leaves):
@@ -172,6 +176,7 @@ class Load:
             keys = {spec.key for spec in shards.layout}
             served |= {stored.ties[key] for key in keys & stored.ties.keys()}
             served |= set() if shown else keys
+        served |= stored.taken & stored.places.keys()
         return _Request(layout, need, objects, served, self._named)
 
     def _match(self) -> LocalShards:
@@ -193,6 +198,10 @@ class Load:
                 way_out = "To load any other selection, pass validate_access_integrity=False."
                 raise type(error)(f"{error}\n{way_out}") from None
         served = {key for request in requests for key in request.served}
+        # A subclass that stood among plain values comes back as they do, asked for or not.
+        unasked = [key for key in self._stored.places if key not in served]
+        if unasked:
+            served |= set(filter(partial(is_part_of, set(unasked)), self._source.tensors))
         missing = self._checkpoint.matcher.missing_keys(layouts, options.strict, served)
         turns = assign_turns(
             [request.need for request in requests if request.need],
@@ -211,16 +220,16 @@ class Load:
         if self._stored.saved_size != len(requests):
             named = named.union(*(request.named for request in requests))
         return [
-            _LoadPlan(missing, turns[rank] if turns else None, own, warnings, named)
+            _LoadPlan(missing, turns[rank] if turns else None, own, warnings, named, unasked)
             for rank, own in enumerate(transfers)
         ]
 
-    def _read(self, turn: Turn | None, transfers: Transfers, named: set[Path]) -> None:
+    def _read(self, plan: _LoadPlan) -> None:
         options, stored = self.options, self._stored
-        budget, parts = options.memory_budget, own_parts(transfers, self._operation.rank)
-        others = entries_of_others(stored, self._named, named, keep_first=options.keep_first)
-        with taking(turn, self._operation):
-            self._common = read_own_values(self._source, stored, self._tree, others)
+        budget, parts = options.memory_budget, own_parts(plan.transfers, self._operation.rank)
+        others = entries_of_others(stored, self._named, plan.named, keep_first=options.keep_first)
+        with taking(plan.turn, self._operation):
+            self._common = read_own_values(self._source, stored, self._tree, others, plan.unasked)
             self._tree.absorb(self._common)
             self._values = self._guard.run(lambda: self._loader.fill(self._decoder, budget, parts))
 

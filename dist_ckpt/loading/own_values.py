@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Container
 from typing import Any
 
+from ..adapters.destinations import allocate, request
 from ..adapters.load_context import LoadContext
+from ..errors import CheckpointLayoutError
 from ..planning.layout import Copies
 from ..state.leaves import InferredShard, StateDict
 from ..state.notes import HOLDERS
@@ -29,28 +31,42 @@ def entries_of_others(
     """What this rank must not get. It would keep a stale copy, and save that the next time.
 
     It gets what its request names, and what it had itself. At another world size it also gets what
-    no request names. With `keep_first` it gets the first rank's entries outside restored objects.
+    no request names. The first rank's entries are for all, as when only that rank keeps a record,
+    unless this one has entries of its own beside them. With `keep_first` that counts only within
+    restored objects.
     """
-    is_same_size = stored.saved_size == stored.size
+    is_same_size, holders = stored.saved_size == stored.size, entries_of_some(stored)
+    own = {
+        path
+        for path, ranks in holders.items()
+        if path in named or (is_same_size and stored.rank in ranks)
+    }
+    divided = {path[:-1] for path in own if holders[path][0] != 0}
 
-    def is_own(path: Path, ranks: list[int]) -> bool:
-        is_in_object = any(path[:length] in stored.objects for length in range(len(path)))
-        if path in named or (keep_first and ranks[0] == 0 and not is_in_object):
+    def is_given(path: Path) -> bool:
+        is_kept = keep_first and not _is_within(path[:-1], stored.objects)
+        if holders[path][0] == 0 and (is_kept or path[:-1] not in divided):
             return True
-        return stored.rank in ranks if is_same_size else path not in named_anywhere
+        return not is_same_size and path not in named_anywhere
 
-    return {path for path, ranks in entries_of_some(stored).items() if not is_own(path, ranks)}
+    return {path for path in holders if path not in own and not is_given(path)}
 
 
 def read_own_values(
-    source: CheckpointSource, stored: LoadContext, tree: StateTree, others: Collection[Path]
+    source: CheckpointSource,
+    stored: LoadContext,
+    tree: StateTree,
+    others: Collection[Path],
+    unasked: Collection[str],
 ) -> StateDict:
     """A plain tensor that has a place in the request never passes through other memory."""
     changes: dict[Path, Any] = {}
-    skipped, leaves = [], []
+    skipped: list[str] = []
+    subclasses, leaves = new_subclasses(stored, unasked)
     is_taken = not stored.taken <= source.tensors.keys()
     if not source.is_foreign and (is_taken or others or tree.has_plain_tensors):
-        targets = tree.free_targets(dict(stored.placed.values()))
+        places = (place for place in stored.placed.values() if place[0] not in stored.of_stage)
+        targets = tree.free_targets(dict(places))
         for key, (path, info) in stored.placed.items():
             if (target := targets.get(path)) is not None:
                 origin = (0,) * len(info.shape)
@@ -59,10 +75,29 @@ def read_own_values(
                 continue
             skipped.append(key)
             changes[path] = target
-    common = with_values(source.read_common(skipped), changes)
+    common = with_values(source.read_common(skipped), changes | subclasses)
+    common = with_values(common, stored.of_stage)
     if leaves:
         source.read(leaves)
     return without_entries(common, others)
+
+
+def new_subclasses(
+    stored: LoadContext, keys: Collection[str]
+) -> tuple[dict[Path, Any], list[InferredShard]]:
+    """Those that stood among plain values, by path, with their leaves. They come back there too."""
+    made, leaves = {}, []
+    for key in keys:
+        path = stored.places[key]
+        try:
+            made[path] = allocate(stored, key)
+        except CheckpointLayoutError as error:
+            if _is_within(path, stored.objects):
+                raise
+            stored.warnings.append(f"{error}. It is left out")
+        else:
+            leaves += request(stored, key, made[path], Copies.FIRST)
+    return made, leaves
 
 
 def without_entries(common: StateDict, others: Collection[Path]) -> StateDict:

@@ -63,6 +63,10 @@ class CheckpointSource:
     def chunks(self, key: str) -> Sequence[Box]:
         return self._guard.run(lambda: self._checkpoint.reader.chunks(key))
 
+    def strides(self, key: str) -> Sequence[int] | None:
+        file = None if key in self.tensors else self._checkpoint.common_file
+        return file.tensors[key].reference.strides if file and key in file.tensors else None
+
     def read(self, leaves: Sequence[ShardedTensor]) -> list[torch.Tensor]:
         def work() -> list[torch.Tensor]:
             shards = LocalShards(leaves)

@@ -141,6 +141,8 @@ class Matcher:
             mismatch = f"has global shape {stored.shape}, but {spec.shape} is requested"
             if len(stored.shape) != len(spec.shape):
                 return mismatch
+            if spec.copies:  # A tensor of a module, say, which has no such option.
+                return f"{mismatch}; give the destination the stored shape"
             if not spec.allow_shape_mismatch:
                 return f"{mismatch}; set allow_shape_mismatch=True if the difference is padding"
         if spec.box is None:

@@ -149,11 +149,18 @@ def assign_samples(entries: Mapping[str, GlobalEntry], world_size: int) -> list[
     plans = [Samples([], []) for _ in range(world_size)]
     for entry in entries.values():
         for box, holders in entry.presumed.items():
-            sample = next(split_by_volume(box, SAMPLE_ELEMENTS))
             weights = [-len(holders)] + [1] * len(holders)
-            for (rank, position), weight in zip(
-                [entry.mains[box][0], *holders], weights, strict=True
-            ):
-                plans[rank].regions.append(Assignment(position, sample))
-                plans[rank].weights.append(weight)
+            for sample in _samples(box):
+                for (rank, position), weight in zip(
+                    [entry.mains[box][0], *holders], weights, strict=True
+                ):
+                    plans[rank].regions.append(Assignment(position, sample))
+                    plans[rank].weights.append(weight)
     return plans
+
+
+def _samples(box: Box) -> Iterator[Box]:
+    """Its start and its middle, since an embedding's first row is often zero for padding."""
+    yield next(split_by_volume(box, SAMPLE_ELEMENTS))
+    if box.volume > SAMPLE_ELEMENTS and len(box.sizes) > 1 and (half := box.sizes[0] // 2):
+        yield next(split_by_volume(narrow(box, 0, half, box.sizes[0] - half), SAMPLE_ELEMENTS))

@@ -20,7 +20,7 @@ from ..serialization.encoding import encode
 from ..serialization.fingerprint import fingerprint
 from ..state.leaves import StateDict
 from ..state.notes import HOLDERS, OWNERS, STAGES, Notes
-from ..state.outlines import Comparison, Outline, outline_of
+from ..state.outlines import Comparison, Outline, outline_of, scope_of
 from ..state.tree import Path, follow
 from ..state.values import with_values
 from .local_state import LocalState
@@ -35,6 +35,7 @@ class Summary(NamedTuple):
     values: Outline | None  # Of the part that must agree between ranks. None if that is `places`.
     notes: set[tuple[str, Any]]
     optimizers: dict[str, OptimizerFacts]
+    scopes: dict[Path, str]
 
     def digest(self) -> bytes:
         return fingerprint(tuple(self))
@@ -52,12 +53,15 @@ def summarize(
     contents: LocalState, compared: Callable[[StateDict], Any] | None, compare: bool
 ) -> Summary:
     common, recording = contents.common, contents.recording
-    places = outline_of(common, recording.stages, compare=compare and not compared)
+    places = outline_of(
+        common, recording.stages, recording.scopes, compare=compare and not compared
+    )
     values = None
     if compare and compared:
-        values = outline_of(compared(common), recording.stages, compare=True)
+        values = outline_of(compared(common), recording.stages, (), compare=True)
     notes = {(section, key) for section, own in recording.notes.items() for key in own}
-    return Summary(places, values, notes, recording.optimizers)
+    scopes = {path: stage_id(stage) for path, stage in recording.scopes.items()}
+    return Summary(places, values, notes, recording.optimizers, scopes)
 
 
 def reconcile(
@@ -79,9 +83,11 @@ def reconcile(
         summaries, containers, forms = zip(*reports, strict=True)
         if may_revise and (revisions := _revisions(summaries, forms)):
             return [Orders(own, [], [], [], False) for own in revisions]
-        found = Comparison([own.places for own in summaries], containers)
+        scopes = [own.scopes for own in summaries]
+        found = Comparison([own.places for own in summaries], containers, scopes)
         if warn and summary.values:
-            warn(Comparison([own.values or own.places for own in summaries], containers).differing)
+            compared = [own.values or own.places for own in summaries]
+            warn(Comparison(compared, containers, scopes).differing)
         elif warn:
             warn(found.differing)
         if found.holders:
@@ -94,7 +100,8 @@ def reconcile(
         common = contents.common
         values = {path: follow(common, path) for path in orders.paths}
         notes = {(section, key): recording.notes[section][key] for section, key in orders.notes}
-        stages = {path: (recording.stages[path], follow(common, path)) for path in orders.stages}
+        known = recording.scopes | recording.stages
+        stages = {path: (scope_of(known, path), follow(common, path)) for path in orders.stages}
         if not (values or notes or stages):
             return b""
         try:

@@ -18,7 +18,15 @@ import torch
 
 from ..errors import CheckpointingException, abridge, describe
 from ..geometry import Box, Shape, row_major_strides
-from ..memory import PLAIN_TYPES, ShardMemory, is_raw, raw_memory, tensor_bytes, why_not_dense
+from ..memory import (
+    PLAIN_TYPES,
+    ShardMemory,
+    axes_in_memory,
+    is_raw,
+    raw_memory,
+    tensor_bytes,
+    why_not_dense,
+)
 from ..storage.store import Bytes
 from .archive import PICKLE
 from .decoding import unpickle
@@ -104,7 +112,10 @@ class _TensorRules:
                 return torch._utils._rebuild_parameter_with_state, (*args, vars(obj))
             return torch._utils._rebuild_parameter, args
         (shape, strides), dtype = _dense_layout(obj.shape), obj.dtype
-        storage = self._storage(obj, shape, dtype)
+        values = obj
+        if not obj.is_contiguous() and (order := axes_in_memory(obj)):
+            values, strides = obj.detach().permute(order), obj.stride()  # It stays transposed.
+        storage = self._storage(values, shape if values is obj else tuple(values.shape), dtype)
         rebuild = torch._utils._rebuild_tensor_v3
         args = (storage, 0, shape, strides, obj.requires_grad, _NO_HOOKS, dtype)
         if vars(obj):

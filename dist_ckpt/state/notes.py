@@ -5,6 +5,7 @@ Notes are plain data, by section and then by key. A state that needs none has no
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 Notes = dict[str, dict[Any, Any]]
@@ -16,6 +17,8 @@ NOTES = "dist_ckpt.notes"
 # joined, each counts as a tensor "<key>@<box>".
 TIES = "ties"  # The key under which a tied parameter is stored.
 SUBCLASSES = "subclasses"  # The class, and what it needs beside its inner tensors.
+PLACES = "places"  # The path of a whole subclass that stood among plain values.
+STRIDES = "strides"  # Of optimizer state that lies in memory in an order of its own.
 PLACEMENTS = "placements"  # The axes that cut optimizer state, if not those of its parameter.
 BUFFERS = "buffers"  # A digest of a buffer that is not stored.
 
@@ -33,11 +36,18 @@ HOLDERS = "holders"  # The world "size", and by path the "ranks" that have what 
 SHARD_MARK = "@"
 
 
+def is_part_of(tensors: Container[str], key: str) -> bool:
+    """Whether a key is one of these, or that of an inner tensor of one."""
+    while key and key not in tensors:
+        key = key.rpartition(".")[0]
+    return bool(key)
+
+
 def without_keys(notes: Notes, prefix: str) -> Notes:
     """The notes of a checkpoint from which the tensors whose keys begin so are removed."""
     return {
         section: {key: note for key, note in own.items() if not key.startswith(prefix)}
-        if section in (TIES, SUBCLASSES, PLACEMENTS)
+        if section in (TIES, SUBCLASSES, PLACES, STRIDES, PLACEMENTS)
         else own
         for section, own in notes.items()
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..serialization.fingerprint import fingerprint, fingerprints_by_key
@@ -21,15 +21,21 @@ class Outline(NamedTuple):
 
 
 def outline_of(
-    value: Any, stages: Mapping[Path, object], *, compare: bool, path: Path = ()
+    value: Any,
+    stages: Mapping[Path, object],
+    scopes: Container[Path],
+    *,
+    compare: bool,
+    path: Path = (),
 ) -> Outline:
-    """Only with `compare` do the values count, and not just their places."""
+    """Only with `compare`, or within `scopes`, do the values count, and not just their places."""
+    compare = compare or path in scopes
     is_list = isinstance(value, list) and (not value or any(isinstance(x, dict) for x in value))
     if path in stages or len(path) > _DEEPEST or not (is_list or isinstance(value, dict)):
         leaf = Outline(_VALUE, fingerprints_by_key(value) if compare else {})
         return Outline(_STAGE, {fingerprint(stages[path]): leaf}) if path in stages else leaf
     children = {
-        step: outline_of(child, stages, compare=compare, path=(*path, step))
+        step: outline_of(child, stages, scopes, compare=compare, path=(*path, step))
         for step, child in entries(value)
         # A list has None where a shard was.
         if child is not value and not (is_list and child is None)
@@ -38,9 +44,19 @@ def outline_of(
 
 
 class Comparison:
-    """`containers` has, for each rank, the paths of the dicts and lists that hold its shards."""
+    """Each argument has an entry for each rank.
 
-    def __init__(self, outlines: Sequence[Outline], containers: Sequence[Collection[Path]]) -> None:
+    `containers` are the paths of the dicts and lists that hold its shards. `scopes` has the id of
+    its stage for each object that holds optimizers; values in those may differ between stages.
+    """
+
+    def __init__(
+        self,
+        outlines: Sequence[Outline],
+        containers: Sequence[Collection[Path]],
+        scopes: Sequence[Mapping[Path, str]],
+    ) -> None:
+        self._scopes = scopes
         # By rank, the entries that it is the first to have.
         self.additions: dict[int, list[Path]] = defaultdict(list)
         self.holders: dict[Path, list[int]] = {}  # Of the entries that not all ranks have.
@@ -54,6 +70,15 @@ class Comparison:
 
     def _walk(self, path: Path, nodes: dict[int, Outline], present: int) -> None:
         first_rank, first = next(iter(nodes.items()))
+        if first.kind == _VALUE or any(node.kind != first.kind for node in nodes.values()):
+            by_stage: dict[object, dict[int, Outline]] = defaultdict(dict)
+            for rank, node in nodes.items() if any(n != first for n in nodes.values()) else ():
+                by_stage[scope_of(self._scopes[rank], path)][rank] = node
+            if len(by_stage) > 1 and None not in by_stage:
+                self.stages[path] = [min(own) for own in by_stage.values()]
+                for own in by_stage.values():
+                    self._walk(path, own, len(own))
+                return
         by_step: dict[Any, dict[int, Outline]] = defaultdict(dict)
         for rank, node in nodes.items():
             if node.kind != first.kind:
@@ -88,6 +113,12 @@ class Comparison:
             self.holders[path] = sorted({*nodes, *with_shards})
         if count > 1:
             self._walk(path, nodes, count)
+
+
+def scope_of(scopes: Mapping[Path, Any], path: Path) -> Any:
+    """The entry of the innermost scope around a path, or None."""
+    inside = (path[:length] for length in range(len(path), 0, -1))
+    return next((scopes[outer] for outer in inside if outer in scopes), None)
 
 
 def _name(path: Path) -> str:

@@ -130,9 +130,10 @@ def test_a_buffer_of_another_size_is_refused_before_anything_changes(path):
     dist_ckpt.save({"model": make(3)}, path)
     fresh = make(4)
     before = fresh[0].weight.clone()
-    with pytest.raises(CheckpointLayoutError, match=r"'model\.1\.running_mean' has global shape"):
+    with pytest.raises(CheckpointLayoutError, match=r"'model\.1\.running_mean' .*the stored shape"):
         dist_ckpt.load({"model": fresh}, path)
     assert torch.equal(fresh[0].weight, before)
+    dist_ckpt.load({"model": make(3)}, path)
 
 
 class Remembering(nn.Linear):
@@ -271,3 +272,18 @@ def test_the_saved_run_tells_computed_buffers_from_junk(path):
     initialized.angles.data.zero_()
     _, [warning] = warnings_of(dist_ckpt.load, {"model": initialized}, path)
     assert "buffers model.angles, which" in warning
+
+
+def test_a_transposed_tie_is_a_tie(path):
+    def make(seed, tied):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.Linear(3, 2, bias=False))
+        model[1].weight = nn.Parameter(model[0].weight.detach().T) if tied else model[1].weight
+        return model
+
+    dist_ckpt.save({"m": make(0, False)}, path)
+    with pytest.raises(CheckpointLayoutError, match="are one tensor here"):
+        dist_ckpt.load({"m": make(1, True)}, path)
+    dist_ckpt.save({"m": make(0, True)}, path)
+    loaded = dist_ckpt.load({"m": make(1, True)}, path)["m"]
+    assert identical(loaded.state_dict(), make(0, True).state_dict())

@@ -257,6 +257,23 @@ def test_plain_state_dicts_load_into_sharded_objects(ranks, path, save):
     assert identical(ranks(2).run(load_file_sharded, path)[0], train(steady))
 
 
+class Halving:
+    def __init__(self, optimizer):
+        self.optimizer, self.count = optimizer, 0
+        self.base_values = [group["lr"] for group in optimizer.param_groups]
+
+    def step(self):
+        self.count += 1
+        for group, rate in zip(self.optimizer.param_groups, self.base_values, strict=True):
+            group["lr"] = rate / 2**self.count
+
+    def state_dict(self):
+        return {"count": self.count, "base_values": self.base_values}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 def chained(optimizer):
     parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 9)]
     return lr_scheduler.SequentialLR(optimizer, parts, [3])
@@ -267,6 +284,7 @@ SCHEDULES = {
     "cycle": lambda o: lr_scheduler.OneCycleLR(o, [g["lr"] for g in o.param_groups], 20),
     "cyclic": lambda o: lr_scheduler.CyclicLR(o, 0.001, [g["lr"] for g in o.param_groups], 3),
     "sequential": chained,
+    "of another library": Halving,
 }
 
 
@@ -295,3 +313,55 @@ def test_a_schedule_whose_lists_are_unknown_needs_the_same_order(path):
     with pytest.raises(CheckpointLayoutError, match=r"'schedule\.factors'.*in that order"):
         dist_ckpt.load(grouped(1, -1, schedule=Scaling), path)
     assert identical(train(dist_ckpt.load(grouped(1, schedule=Scaling), path)), train(steady))
+
+
+def test_state_keeps_its_order_in_memory(path):
+    steady, fresh = (
+        {"model": m, "opt": torch.optim.SGD(m.parameters())} for m in map(network, (0, 1))
+    )
+    own = {"q": torch.randn(6, 4).T, "factors": [torch.randn(3, 5).T], "one": torch.ones(1)}
+    steady["opt"].state[steady["model"][0].weight] = own
+    dist_ckpt.save(steady, path)
+    state = dist_ckpt.load(fresh, path)["opt"].state[fresh["model"][0].weight]
+    strides = [state["q"].stride(), state["factors"][0].stride(), state["one"].stride()]
+    assert identical(state, own) and strides == [(1, 4), (1, 5), (1,)]
+
+
+def test_an_optimizer_of_copies_is_saved_as_its_state_dict(path):
+    def make(seed):
+        copies = [nn.Parameter(p.detach().clone()) for p in network(seed).parameters()]
+        return torch.optim.Adagrad(copies, initial_accumulator_value=seed)
+
+    with pytest.raises(CheckpointLayoutError, match=r"has no name.*save its state_dict"):
+        dist_ckpt.save({"opt": make(3)}, path)
+    dist_ckpt.save({"opt": make(3).state_dict()}, path)
+    assert identical(
+        dist_ckpt.load({"opt": make(4)}, path)["opt"].state_dict(), make(3).state_dict()
+    )
+
+
+def test_a_fresh_state_dict_gets_the_tensors_of_a_file(path):
+    train(steady := grouped(0))
+    torch.save({"opt": steady["opt"].state_dict()}, path)
+    loaded = dist_ckpt.load({"opt": grouped(1)["opt"].state_dict()}, path)
+    assert identical(loaded["opt"], steady["opt"].state_dict())
+
+
+def resume_sharded_oddities(rank, path, as_dict):
+    steady, fresh = (fully_shard(network(seed), mesh=mesh_of(2)) for seed in (0, 1))
+    saved, loaded = (torch.optim.SGD(model.parameters()) for model in (steady, fresh))
+    saved.state[steady[0].weight] = {"past": deque([steady[0].weight.detach() + 1], 3)}
+    form = torch.optim.SGD.state_dict if as_dict else lambda optimizer: optimizer
+    if as_dict:
+        saved.state[steady[0].weight]["past"] = steady[0].weight.detach()
+    dist_ckpt.save({"model": steady, "opt": form(saved)}, path)
+    dist_ckpt.load({"model": fresh, "opt": form(loaded)}, path)
+    past = loaded.state[fresh[0].weight]["past"]
+    assert past.maxlen == 3 and identical(past[0], steady[0].weight.detach() + 1)
+
+
+@needs_full_fsdp2
+def test_dtensors_in_a_deque_and_for_a_fresh_state_dict(ranks, path):
+    ranks(2).run(resume_sharded_oddities, path, False)
+    message = ranks(2).fail(CheckpointLayoutError, resume_sharded_oddities, path, True)
+    assert "opt.state.0.past cannot be restored" in message

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import dist_ckpt
 from dist_ckpt import CheckpointingException, CheckpointLayoutError, CheckpointManager
@@ -183,3 +184,75 @@ def test_schedules_that_differ_are_not_merged(ranks, path):
         dist_ckpt.load(state, path)
     del state["schedule"]
     assert [g["lr"] for g in dist_ckpt.load(state, path)["opt"].param_groups][:2] == [0.5, 0.125]
+
+
+def only_the_first_rank_keeps_it(rank, path):
+    with CheckpointManager(path, asynchronous=False) as manager:
+        manager.save(1, {"best": Average()} if rank else {"best": Average(loss=0.5), "epoch": 7})
+        manager.restore(state := {"best": Average()})
+    return state["best"].tensors, state["epoch"]
+
+
+def test_what_only_the_first_rank_keeps_goes_to_all(ranks, path):
+    assert ranks(2).run(only_the_first_rank_keeps_it, path) == [({"loss": 0.5}, 7)] * 2
+
+
+class Trainer:
+    """Its modules and optimizers are in no state dict themselves."""
+
+    def __init__(self, parts):
+        self.parts = parts
+
+    def state_dict(self):
+        return {key: own.state_dict() for key, own in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for key, own in self.parts.items():
+            own.load_state_dict(state[key])
+
+
+class AppState(Trainer):
+    """As in DCP's tutorial."""
+
+    def state_dict(self):
+        model, optimizer = get_state_dict(self.parts["model"], self.parts["opt"])
+        return {"model": model, "opt": optimizer, "schedule": self.parts["schedule"].state_dict()}
+
+    def load_state_dict(self, state):
+        stored = {"model_state_dict": state["model"], "optim_state_dict": state["opt"]}
+        set_state_dict(self.parts["model"], self.parts["opt"], **stored)
+        self.parts["schedule"].load_state_dict(state["schedule"])
+
+
+def resume_inside(rank, path, kind, options):
+    steady, fresh = stages([rank]), stages([rank], 7.0)
+    train_stages(steady)
+    dist_ckpt.save({"app": kind(steady)}, path, **options)
+    dist_ckpt.load({"app": kind(fresh)}, path)
+    for _ in range(2):
+        assert identical(train_stages(fresh), train_stages(steady))
+
+
+@pytest.mark.parametrize("options", [{}, {"validate_access_integrity": False}], ids=str)
+@pytest.mark.parametrize("kind", [Trainer, AppState])
+def test_an_object_around_a_stages_optimizer_is_that_stages(ranks, path, kind, options):
+    ranks(3).run(resume_inside, path, kind, options)
+
+
+def none_elsewhere(rank, path):
+    state = {"scaler": Average(scale=2) if rank else None}
+    warnings_of(dist_ckpt.save, state, path)
+    dist_ckpt.load(state, path)
+
+
+def test_an_object_is_not_restored_from_another_ranks_none(ranks, path):
+    assert "nothing for 'scaler'" in ranks(2).fail(CheckpointLayoutError, none_elsewhere, path)
+
+
+def save_embeddings(rank, path):
+    torch.manual_seed(rank)
+    dist_ckpt.save({"model": nn.Embedding(8, 256, padding_idx=0)}, path)
+
+
+def test_a_row_of_padding_does_not_make_replicas(ranks, path):
+    assert "'model.weight'" in ranks(2).fail(CheckpointLayoutError, save_embeddings, path)

@@ -346,3 +346,20 @@ def test_the_older_sharded_tensor_and_whatever_lists_its_shards_for_dcp(ranks, p
     stored = dist_ckpt.load_plain_tensors(path)
     assert identical(stored, dict.fromkeys(("old", "wrapped", "custom"), values("w", (12, 2))))
     ranks(3).run(listed_shards, path, False)
+
+
+def test_subclasses_among_plain_values_come_back_unasked(path):
+    step(state := low_bit_state("AdamW8bit", None, 0))
+    saved = {"model": quantized("Int8", 0).state_dict(), "opt": state["optimizer"].state_dict()}
+    dist_ckpt.save(saved, path)
+    request = {"opt": low_bit_state("AdamW8bit", None, 1)["optimizer"].state_dict()}
+    assert identical(dist_ckpt.load(request, path, strict="raise_all"), saved)
+    assert identical(dist_ckpt.load_common_state_dict(path), saved)
+
+
+def test_one_whose_class_is_not_allowed_is_named(path):
+    saved = {"t": Flattening.of(torch.randn(3))}
+    dist_ckpt.save(saved, path)
+    with pytest.warns(dist_ckpt.CheckpointWarning, match="'t' is stored as .*in the request"):
+        assert dist_ckpt.load({}, path) == {}
+    assert identical(dist_ckpt.load({"t": Flattening.of(torch.ones(3))}, path), saved)
