@@ -1,6 +1,7 @@
 """Plans saves of thousands of ranks in one process, beside DCP's planner. No tensor is allocated.
 
-Times are CPU seconds of the first rank, which does all of this work in a real save.
+Times are CPU seconds of the first rank, which does all of this work in a real save. Only
+"publish", for which training waits, is elapsed time.
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
 import dist_ckpt
 from dist_ckpt import SaveSummary, ShardedTensor
-from dist_ckpt.commit.record import Format, new_folder_name
-from dist_ckpt.commit.rename import Transaction, write_common
+from dist_ckpt.commit.record import DCP_METADATA, Format, new_folder_name
+from dist_ckpt.commit.rename import RenameTransaction, write_common
 from dist_ckpt.loading.discover import open_checkpoint
 from dist_ckpt.memory import dtype_named
 from dist_ckpt.planning.layout import Layout
@@ -44,6 +45,7 @@ from dist_ckpt.strategies.torch_dist.framing import frame_for
 from dist_ckpt.strategies.torch_dist.index import DataFile, Item, block_size
 
 MODEL_PARALLEL = 64
+REPLACED_BYTES = 100_000_000
 STAGES = {"dense": 8, "experts": 4}
 
 
@@ -158,12 +160,14 @@ def commit_and_open(
     ]
     with tempfile.TemporaryDirectory() as root:
         guard = StallGuard(dist_ckpt.open_store(root), 600)
-        transaction = Transaction(guard.store, new_folder_name(), overwrite=True, metrics={})
+        transaction = RenameTransaction(guard.store, new_folder_name(), overwrite=True, metrics={})
+        # As most saves do, this one replaces a large `.metadata`.
+        guard.store.write_bytes(DCP_METADATA, bytes(REPLACED_BYTES))
         transaction.claim()
-        folder = guard.store.within(transaction.folder)
+        folder = guard.store.child(transaction.folder)
         summary = SaveSummary(folder, transaction.folder, plans[0].tensors, receipts)
         common = write_common(folder, lambda file: write_archive(file, {}), 0)
-        _, committing = timed(
+        _, preparing = timed(
             lambda: transaction.prepare(
                 Format(strategy.backend, strategy.version),
                 strategy.build_index(summary),
@@ -172,10 +176,15 @@ def commit_and_open(
                 list,
             )
         )
+        start = time.perf_counter()
+        transaction.publish()
+        publishing = time.perf_counter() - start
+        transaction.clean_up()
         strict = dist_ckpt.StrictHandling.RAISE_UNEXPECTED
         _, opening = timed(lambda: open_checkpoint(guard).matcher.match(layouts[-1], strict))
         return {
-            "commit (s)": committing,
+            "prepare (s)": preparing,
+            "publish (ms)": 1000 * publishing,
             "files": sum(map(len, receipts)),
             "index (MB)": folder.existing_size("index") / 1e6,
             ".metadata (MB)": (Path(root) / ".metadata").stat().st_size / 1e6,

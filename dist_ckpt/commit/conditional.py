@@ -1,8 +1,8 @@
-"""The commit rule for a store that has no rename, but replaces a whole file atomically.
+"""Commits by a conditional put, for a store that has no rename but replaces a file atomically.
 
 Two orders of steps keep one job from deleting a save that another job commits:
 
-- A commit writes its index, then checks its claim. A new save deletes the other claims, then looks
+- A save writes its index, then checks its claim. A new save deletes the other claims, then looks
   for their indexes. A folder without one can never be committed, and goes at once.
 - A commit notes the version of DCP_METADATA, checks its claim, then replaces that version only. So
   once the new save is committed, no folder whose claim it deleted can be, and they all go.
@@ -17,115 +17,119 @@ Steps that do not depend on each other share a round trip.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from itertools import compress
 
 from ..concurrency import run_parallel, run_together
 from ..errors import CheckpointingException, CheckpointStorageError
+from ..runtime import log
 from ..storage.prefetch import PrefetchedFiles
-from ..storage.store import Checksum, MissingFileError, Store
-from .conditions import honours_conditions, version_of
+from ..storage.store import MissingFileError, Store, version_of
+from .conditions import honours_conditions
 from .record import (
     CLAIM,
     COMMON_PT,
     DCP_METADATA,
     INDEX,
     MEGATRON_JSON,
+    READY,
     SMALL_COMMON_BYTES,
-    Format,
     Record,
     belongs_to,
     encode_marker,
-    encode_record,
     save_folders,
     top_common,
 )
-from .rename import Transaction
+from .transaction import Transaction, holds
 
 # Each refusal means that another job has written the file, and a job does so once for each commit.
 _ATTEMPTS = 8
+# A larger DCP_METADATA is uploaded beforehand, and the commit copies it within the server.
+_SMALL_METADATA_BYTES = 8 << 20
 
 
-class BucketTransaction(Transaction):
+class ConditionalTransaction(Transaction):
     def claim(self) -> None:
-        top = PrefetchedFiles(self._store, (DCP_METADATA, MEGATRON_JSON), listing=True)
-        self._check_destination(top)
-        self._register()
-        self._earlier = self._finished(save_folders(top))
+        store = self._store
+        top = PrefetchedFiles(store, (DCP_METADATA, MEGATRON_JSON), listing=True)
+        self._begin(top)
+        earlier = self._in_use.unused(save_folders(top))
         current = self._readable_record(top)
-        is_known = current is not None or not {DCP_METADATA, MEGATRON_JSON, COMMON_PT} & {
-            *top.list()
-        }
-        others = [name for name in self._earlier if not current or name != current.folder]
-        withdraw = partial(self._withdraw, may_delete=is_known)
-        run_together(
-            partial(self._store.put, self._own(CLAIM), b""),
-            partial(run_parallel, withdraw, others, self._store.concurrency),
-        )
+        is_empty = {DCP_METADATA, MEGATRON_JSON, COMMON_PT}.isdisjoint(top.list())
 
-    def prepare(
-        self,
-        saved: Format,
-        index: bytes,
-        common: Checksum,
-        dcp_metadata: bytes,
-        foreign_files: Callable[[], Sequence[str]],
-    ) -> None:
+        def is_fenced(folder: str) -> bool:
+            if current and folder == current.folder:
+                return True
+            return self._garbage.withdraw(folder, may_delete=is_empty or current is not None)
+
+        _, fenced = run_together(
+            partial(store.put, self._own(CLAIM), b""),
+            partial(run_parallel, is_fenced, earlier, store.concurrency),
+        )
+        self._earlier = set(compress(earlier, fenced))
+
+    def _prepare(self, index: bytes, seal: Callable[[bool], bytes]) -> None:
         store = self._store
         top, _ = run_together(
             partial(PrefetchedFiles, store, (DCP_METADATA, MEGATRON_JSON)),
             partial(store.write_bytes, self._own(INDEX), index),
         )
-        is_empty = not self._holds(DCP_METADATA, MEGATRON_JSON, store=top)
-        replaces = () if is_empty or self._readable_record(top) else tuple(foreign_files())
-        checksums = (Checksum.of([index]), common, Checksum.of([dcp_metadata]))
-        self._record = Record(saved, self.folder, *checksums, replaces, self._metrics)
-        self._metadata = dcp_metadata + encode_record(self._record)
+        is_marked = holds(top, DCP_METADATA, MEGATRON_JSON)
+        self._metadata = seal(is_marked and self._readable_record(top) is None)
+        has_large_common = self._record.common.size > SMALL_COMMON_BYTES
+        has_large_metadata = len(self._metadata) > _SMALL_METADATA_BYTES
+        # Tried now: once it is published, a later save may delete the folder under the trials.
+        is_safe = (has_large_common or has_large_metadata) and self._honours_conditions()
+        self._may_drop_common = is_safe and has_large_common
+        self._is_uploaded = is_safe and has_large_metadata
+        if self._is_uploaded:
+            store.write_bytes(self._own(READY + DCP_METADATA), self._metadata)
 
-    def publish(self) -> None:
+    def _publish(self) -> None:
         store, record = self._store, self._record
         small = [self._own(COMMON_PT)] if record.common.size <= SMALL_COMMON_BYTES else []
         top, old_common = run_together(
             partial(PrefetchedFiles, store, (DCP_METADATA, MEGATRON_JSON, *small)),
             partial(top_common, store),
         )
-        is_empty = not self._holds(DCP_METADATA, MEGATRON_JSON, store=top)
-        if not is_empty:
+        self._previous = None
+        if holds(top, DCP_METADATA, MEGATRON_JSON):
             self._check_destination(top)
-        previous = None if is_empty else self._readable_record(top)
-        if store.size(self._own(CLAIM)) is None:
-            raise self._displaced()
-        self._publish(self._metadata, top)
-        is_served = self._serve_megatron(record, previous, version_of(old_common), top)
-        self._clean_up = partial(self._sweep_bucket, previous, is_served)
+            self._previous = self._readable_record(top)
+        self._check_claim()
+        self._commit(top)
+        self._is_served = self._serve_megatron(record, self._previous, version_of(old_common), top)
 
-    def _sweep_bucket(self, previous: Record | None, is_served: bool) -> None:
-        store, record = self._store, self._record
-        folders = {*self._earlier, *([previous.folder] if previous else ())}
-        foreign = {*record.replaces, *(previous.replaces if previous else ())}  # Files or folders.
-        may_drop, *_ = run_together(
-            partial(self._may_drop_common, record),
-            partial(self._clear, store.delete, sorted(folders | foreign)),
-            partial(self._clear, store.delete_file, [self._own(CLAIM)]),
-        )
-        if is_served and may_drop:
-            self._clear(store.delete_file, [self._own(COMMON_PT)])
+    def _collect(self) -> None:
+        store, garbage, previous = self._store, self._garbage, self._previous
+        folders = self._earlier | ({previous.folder} if previous else set())
+        own = [CLAIM]
+        if self._is_uploaded:
+            own.append(READY + DCP_METADATA)
+        if self._is_served and self._may_drop_common:
+            own.append(COMMON_PT)
+        with garbage.warning_on_failure():
+            run_together(
+                partial(garbage.clear, store.delete, sorted(folders)),
+                partial(garbage.clear, store.child(self.folder).delete_file, own),
+                partial(garbage.delete_foreign, self._obsolete_files(previous)),
+            )
 
-    def _withdraw(self, folder: str, may_delete: bool) -> None:
-        """Take another save's claim away, and its files too if it has not begun to commit."""
+    def _write_metadata(self, version: str | None) -> bool:
+        if not self._is_uploaded:
+            return self._store.put(DCP_METADATA, self._metadata, version)
+        # An earlier save may have died while copying.
+        self._garbage.clear(self._store.abort_writes, [DCP_METADATA])
         try:
-            self._store.delete_file(f"{folder}/{CLAIM}")
-        except CheckpointStorageError as error:
-            self._earlier.remove(folder)  # It could still commit, so its files must stay.
-            self._note_leftovers(error)
-            return
-        if may_delete and not self._holds(f"{folder}/{INDEX}"):
-            self._clear(self._store.delete, [folder])
+            return self._store.copy(self._own(READY + DCP_METADATA), DCP_METADATA, version)
+        except MissingFileError as error:
+            raise self._displaced() from error
 
-    def _publish(self, metadata: bytes, before: PrefetchedFiles) -> None:
+    def _commit(self, before: PrefetchedFiles) -> None:
         store, version = self._store, before.version(DCP_METADATA)
         marker = None
-        if self._holds(MEGATRON_JSON, store=before):
+        if holds(before, MEGATRON_JSON):
             marker = before.read_bytes(MEGATRON_JSON)
         failure: CheckpointStorageError | None = None
         try:
@@ -133,7 +137,7 @@ class BucketTransaction(Transaction):
             if marker is not None:
                 store.delete_file(MEGATRON_JSON)
             self._may_be_current = True
-            if store.put(DCP_METADATA, metadata, version):
+            if self._write_metadata(version):
                 return
         except CheckpointStorageError as error:
             failure = error  # The request may yet arrive, so the save's files stay.
@@ -144,7 +148,7 @@ class BucketTransaction(Transaction):
             if now.version(DCP_METADATA) != version:
                 self._may_be_current = False
             elif failure is None:  # This server refuses conditions that hold.
-                store.put(DCP_METADATA, metadata)
+                store.put(DCP_METADATA, self._metadata)
                 return
             elif marker is not None:
                 store.put(MEGATRON_JSON, marker)
@@ -172,9 +176,8 @@ class BucketTransaction(Transaction):
         is_served = False
         try:
             if previous and previous.common.size > SMALL_COMMON_BYTES:
-                self._clear(
-                    self._store.abort_writes, [COMMON_PT]
-                )  # It may have died while copying.
+                # It may have died while copying.
+                self._garbage.clear(self._store.abort_writes, [COMMON_PT])
             if self._write_common(record, version, files) or self._retry_common(record, version):
                 self._store.put(MEGATRON_JSON, encode_marker(record.format))
                 is_served = True
@@ -218,18 +221,13 @@ class BucketTransaction(Transaction):
             f"{record.folder}/{COMMON_PT} is missing"
         )
 
-    def _may_drop_common(self, record: Record) -> bool:
-        """Whether the folder's copy is worth deleting, and the top file would then be safe."""
-        if record.common.size <= SMALL_COMMON_BYTES:
-            return False
+    def _honours_conditions(self) -> bool:
         try:
             return honours_conditions(self._store, self.folder)
         except CheckpointingException as error:
-            self.warnings.append(f"{self._store.path(COMMON_PT)} may stay stored twice: {error}")
+            if self._record.common.size > SMALL_COMMON_BYTES:
+                path = self._store.path(COMMON_PT)
+                self.warnings.append(f"{path} may stay stored twice: {error}")
+            else:
+                log.warning("The commit will upload %s: %s", DCP_METADATA, error)
             return False
-
-    def _clear(self, delete: Callable[[str], None], names: Sequence[str]) -> None:
-        try:
-            run_parallel(delete, names, self._store.concurrency)
-        except CheckpointingException as error:
-            self._note_leftovers(error)

@@ -5,15 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from ..concurrency import run_together
-from ..storage.store import Head, Store
+from ..storage.store import Store, version_of
 
 _CONTENT = b"probe"
 _OTHER_VERSION = f'"{"0" * 32}"'
-
-
-def version_of(head: Head | None) -> str | None:
-    """The `if_version` that stands for this state of a file."""
-    return "" if head is None else head.version
 
 
 def honours_conditions(store: Store, folder: str) -> bool:

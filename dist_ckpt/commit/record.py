@@ -28,6 +28,7 @@ MEGATRON_JSON = "metadata.json"
 INDEX = "index"
 CLAIM = "claim"
 DRAFT, UNDO = "draft-", "undo-"
+READY = f"{DRAFT}ready-"  # Prepared, but unlike a draft of DCP_METADATA never taken for a commit.
 # A member of the COMMON_PT archive that names the save it belongs to.
 OWNER_MEMBER = "dist_ckpt_folder"
 # A COMMON_PT of up to this size is stored twice. A larger one is stored once, where that is safe.

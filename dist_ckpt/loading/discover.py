@@ -112,7 +112,7 @@ def _locate_unmarked(
     if target is None:
         return None
     if target.strategy is None:
-        inner = locate(store.within(target.name), verify=verify, distributed_only=True)
+        inner = locate(store.child(target.name), verify=verify, distributed_only=True)
         return inner._replace(folder=target.name)
     found = Format(target.strategy.backend, target.strategy.version)
     located = CheckpointRef(found, None, file=target.name, is_file_itself=target.is_itself)
@@ -122,7 +122,7 @@ def _locate_unmarked(
 def _resolved(store: GuardedStore, located: CheckpointRef) -> GuardedStore:
     """The folder that holds the checkpoint's files."""
     if not located.is_file_itself:
-        return store.within(located.folder) if located.folder else store
+        return store.child(located.folder) if located.folder else store
     if (file := store.as_file()) is None:
         raise MissingFileError(f"{store.path()} is missing")
     return file[0]
@@ -235,7 +235,7 @@ class Checkpoint:
                 self.reader = loader.open_foreign(self.store)
             self._check_same_foreign_metadata()
             return
-        record, folder = located.record, self.store.within(located.record.folder)
+        record, folder = located.record, self.store.child(located.record.folder)
         name = f"{record.folder}/{INDEX}"
         files = SaveFiles(self.store, record, name) if self.store.is_remote else self.store
         is_whole = files.existing_size(name) == record.index.size

@@ -58,7 +58,7 @@ class Search:
         names = store.list()
         # A web server may list nothing, so the usual names are tried all the same.
         folders = [name for name in NEMO_FOLDERS if name in names or (files and not names)]
-        targets = [Target(name) for name in folders if self._is_checkpoint(store.within(name))]
+        targets = [Target(name) for name in folders if self._is_checkpoint(store.child(name))]
         for strategy in self._by_file if files else ():
             if usual := [name for name in strategy.usual_names if store.size(name) is not None]:
                 targets += [Target(name, strategy) for name in usual]
@@ -135,7 +135,7 @@ class Search:
 
     def _look(self, folder: str) -> tuple[list[str], list[str]]:
         """The checkpoints directly in a folder, and the names that may be further folders."""
-        store = self._store.within(folder)
+        store = self._store.child(folder)
         try:
             names = store.list()
             if folder and names and (self._is_checkpoint(store) or self._spanning(store, names)):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
-from ..commit.conditional import BucketTransaction
+from ..commit.choice import transaction_type
 from ..commit.record import DCP_METADATA, MEGATRON_JSON, Format, current_record
-from ..commit.rename import Transaction
-from ..concurrency import run_together
 from ..errors import CheckpointingException, CheckpointStorageError
 from ..loading.discover import Checkpoint, check_nothing_is_hidden, locate
 from ..planning.layout import TensorInfo
@@ -15,6 +14,7 @@ from ..plugins.reading import ForeignReader
 from ..plugins.writing import SaveShardedStrategy, SaveSummary
 from ..reporting import log
 from ..storage.guard import StallGuard
+from ..storage.prefetch import overlap_round_trips
 from ..storage.store import Checksum
 from .rank_write import WriteReceipt
 
@@ -31,22 +31,20 @@ class Publisher:
     ) -> None:
         self._guard = guard
         self._strategy = strategy
-        kind = BucketTransaction if guard.store.has_atomic_put else Transaction
+        kind = transaction_type(guard.store)
         self._transaction = kind(guard.store, folder, overwrite=overwrite, metrics=metrics)
         self.warnings = self._transaction.warnings
 
     def claim(self) -> None:
-        store, begin = self._guard.store, self._transaction.claim
-        if store.is_remote:  # In one round trip; `clean_up` takes the claim back.
-            self._guard.run(lambda: run_together(lambda: check_nothing_is_hidden(store), begin))
-        else:
-            self._guard.run(lambda: check_nothing_is_hidden(store))
-            self._guard.run(begin)
+        store = self._guard.store
+        # If the check fails beside the claim, `clean_up` takes the claim back.
+        steps = partial(check_nothing_is_hidden, store), self._transaction.claim
+        self._guard.run(partial(overlap_round_trips, store, *steps))
 
     def prepare(self, tensors: Mapping[str, TensorInfo], written: Sequence[WriteReceipt]) -> None:
         strategy, folder = self._strategy, self._transaction.folder
         receipts = [receipt for receipt, _ in written]
-        summary = SaveSummary(self._guard.store.within(folder), folder, tensors, receipts)
+        summary = SaveSummary(self._guard.store.child(folder), folder, tensors, receipts)
 
         def work() -> None:
             self._transaction.prepare(

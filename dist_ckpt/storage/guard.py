@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ..concurrency import Task
 from ..errors import CheckpointTimeoutError
-from .store import Bytes, FileWriter, Head, MissingFileError, Store
+from .store import Bytes, ChildStore, FileWriter, MissingFileError, Store
 
 Result = TypeVar("Result")
 
@@ -81,15 +81,17 @@ class StallGuard:
                 self.store.list(name)
 
 
-class GuardedStore(Store):
-    """A folder of a store, whose every use is a sign of life to a watch."""
+class GuardedStore(ChildStore):
+    """A folder of a store, whose every use is a sign of life to a guard."""
 
     def __init__(self, store: Store, guard: StallGuard, folder: str) -> None:
-        self._store, self._guard, self._folder = store, guard, folder
-        self.take_tuning(store)
+        super().__init__(store, folder)
+        self._guard = guard
 
-    def within(self, folder: str) -> GuardedStore:
+    def child(self, folder: str) -> GuardedStore:
         return GuardedStore(self._store, self._guard, self._name(folder))
+
+    within = child
 
     def as_file(self) -> tuple[GuardedStore, str] | None:
         """If the location is a file: the folder that holds it, and its name there."""
@@ -98,9 +100,6 @@ class GuardedStore(Store):
         folder = GuardedStore(parent.supervised_by(self._guard), self._guard, "")
         name = self.path().rpartition("/")[2]
         return (folder, name) if name not in ("", "..") and folder.size(name) is not None else None
-
-    def path(self, name: str = "") -> str:
-        return self._store.path(self._name(name))
 
     def address(self) -> str:
         return self._store.address()
@@ -118,42 +117,9 @@ class GuardedStore(Store):
         size = partial(self._store.existing_size, self._name(name))
         return self._guard.retry_missing(size, self._folder)
 
-    def size(self, name: str) -> int | None:
-        return self._use().size(self._name(name))
-
-    def list(self, folder: str = "") -> list[str]:
-        return self._use().list(self._name(folder))
-
-    def delete(self, name: str) -> None:
-        self._use().delete(self._name(name))
-
-    def delete_file(self, name: str) -> None:
-        self._use().delete_file(self._name(name))
-
-    def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
-        return self._use().put(self._name(name), data, if_version)
-
-    def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
-        return self._use().copy(self._name(source), self._name(name), if_version)
-
-    def link(self, source: str, name: str) -> bool:
-        return self._use().link(self._name(source), self._name(name))
-
-    def abort_writes(self, name: str) -> None:
-        self._use().abort_writes(self._name(name))
-
-    def head(self, name: str, length: int) -> Head | None:
-        return self._use().head(self._name(name), length)
-
-    def promote(self, draft: str, name: str) -> None:
-        self._use().promote(self._name(draft), self._name(name))
-
     def _use(self) -> Store:
         self._guard.note_progress()
         return self._store
-
-    def _name(self, name: str) -> str:
-        return f"{self._folder}/{name}" if self._folder and name else self._folder or name
 
 
 class _GuardedWriter:

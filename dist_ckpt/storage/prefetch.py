@@ -1,14 +1,14 @@
-"""Fetches a few small files in one round trip, for code that reads them bit by bit."""
+"""Spares round trips to remote storage, so that callers need not ask whether it is remote."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
-from ..commit.conditions import version_of
 from ..concurrency import run_together
-from .store import FileWriter, Head, Store, scatter
+from .store import FileWriter, Head, Store, scatter, version_of
 
 _PREFETCH_BYTES = 4 << 20
 
@@ -18,6 +18,11 @@ def prefetch(store: Store, *names: str) -> Store:
     return PrefetchedFiles(store, names) if store.is_remote else store
 
 
+def overlap_round_trips(store: Store, *steps: Callable[[], Any]) -> list[Any]:
+    """The results of independent steps: taken at once if requests are slow, or else in order."""
+    return run_together(*steps) if store.is_remote else [step() for step in steps]
+
+
 class PrefetchedFiles(Store):
     """Only for reading. All that it does not hold comes from the store."""
 
@@ -25,7 +30,7 @@ class PrefetchedFiles(Store):
         self._store = store
         self.take_tuning(store)
         steps = [partial(store.head, name, _PREFETCH_BYTES) for name in names]
-        found = run_together(*steps, *[store.list] * listing)
+        found = run_together(*steps, store.list) if listing else run_together(*steps)
         self._listing: list[str] | None = found.pop() if listing else None
         self._heads: dict[str, Head | None] = dict(zip(names, found, strict=True))
 

@@ -46,6 +46,11 @@ class Head(NamedTuple):
     version: str | None  # Changes with the content. None if the storage does not tell.
 
 
+def version_of(head: Head | None) -> str | None:
+    """The `if_version` that stands for this state of a file."""
+    return "" if head is None else head.version
+
+
 class Store(ABC):
     """The files below one location. Names are relative and use "/". Safe to share by threads."""
 
@@ -143,6 +148,10 @@ class Store(ABC):
         """The store of the folder that holds this location, if there is one."""
         return None
 
+    def child(self, folder: str) -> Store:
+        """The store of a folder below this location, which need not exist yet."""
+        return ChildStore(self, folder)
+
     def supervised_by(self, supervisor: Supervisor) -> Store:
         """The same store, retrying only while `supervisor` waits."""
         return self
@@ -169,6 +178,59 @@ class Store(ABC):
         data = bytearray(length)
         self.read_into(name, offset, [memoryview(data)])
         return bytes(data)
+
+
+class ChildStore(Store):
+    """A folder of another store."""
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store, self._folder = store, folder
+        self.take_tuning(store)
+
+    def path(self, name: str = "") -> str:
+        return self._store.path(self._name(name))
+
+    def create(self, name: str, size_hint: int = 0) -> AbstractContextManager[FileWriter]:
+        return self._use().create(self._name(name), size_hint)
+
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        self._use().read_into(self._name(name), offset, buffers)
+
+    def size(self, name: str) -> int | None:
+        return self._use().size(self._name(name))
+
+    def list(self, folder: str = "") -> list[str]:
+        return self._use().list(self._name(folder))
+
+    def delete(self, name: str) -> None:
+        self._use().delete(self._name(name))
+
+    def delete_file(self, name: str) -> None:
+        self._use().delete_file(self._name(name))
+
+    def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
+        return self._use().put(self._name(name), data, if_version)
+
+    def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
+        return self._use().copy(self._name(source), self._name(name), if_version)
+
+    def link(self, source: str, name: str) -> bool:
+        return self._use().link(self._name(source), self._name(name))
+
+    def abort_writes(self, name: str) -> None:
+        self._use().abort_writes(self._name(name))
+
+    def head(self, name: str, length: int) -> Head | None:
+        return self._use().head(self._name(name), length)
+
+    def promote(self, draft: str, name: str) -> None:
+        self._use().promote(self._name(draft), self._name(name))
+
+    def _use(self) -> Store:
+        return self._store
+
+    def _name(self, name: str) -> str:
+        return f"{self._folder}/{name}" if self._folder and name else self._folder or name
 
 
 class Checksum(NamedTuple):

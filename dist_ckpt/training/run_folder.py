@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 
 from ..api.arguments import positive_int
 from ..api.local import check_is_distributed_checkpoint, guard_location
+from ..commit.garbage import delete_saves
 from ..commit.record import DCP_METADATA, MEGATRON_JSON, current_record, folder_time, save_folders
-from ..commit.rename import delete_saves
 from ..concurrency import run_parallel
 from ..errors import (
     CheckpointingException,
@@ -157,7 +157,7 @@ class RunFolder:
 
 
 def _examine(root: GuardedStore, step: int) -> SavedStep | None:
-    store = root.within(name := f"step-{step}")
+    store = root.child(name := f"step-{step}")
     try:
         if record := current_record(store):
             return SavedStep(step, "committed", record.metrics, folder_time(record.folder))

@@ -256,7 +256,9 @@ def test_data_and_folders_are_durable_before_the_commit(tmp_path, monkeypatch, p
     save_step(0, 1, path, 0, plain)
     [folder] = folders(path)
     commit = events.index((str(folder / "draft-.metadata"), str(path / ".metadata")))
-    needed = {tmp_path, path.parent, path, folder, folder / "draft-.metadata", *folder.iterdir()}
+    ready = folder / "draft-ready-.metadata"
+    assert (str(ready), str(folder / "draft-.metadata")) in events[:commit]
+    needed = {tmp_path, path.parent, path, folder, ready, *folder.iterdir()}
     needed.add(folder / "draft-common.pt")
     assert set(map(str, needed)) <= set(events[:commit])
     assert events[commit + 1] == events[-2] == str(path)

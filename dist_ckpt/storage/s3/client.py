@@ -22,6 +22,7 @@ from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
 from ...errors import CheckpointingException
+from ...runtime import runtime
 from ..remote import PASSING_STATUSES, Failure
 from .parts import Body
 
@@ -67,16 +68,13 @@ _BROKEN_CONNECTION = (
 # Calls in quick succession share connections, and later ones see renewed credential files.
 _CLIENT_SECONDS = 60
 
-_clients: dict[str, tuple[float, Any]] = {}
-_lock = threading.Lock()
 
+class _Clients:
+    """A part of the runtime, since a forked child must not use its parent's sockets."""
 
-def _forget_clients() -> None:
-    global _clients, _lock
-    _clients, _lock = {}, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_clients)  # A child must not use its parent's sockets.
+    def __init__(self) -> None:
+        self.by_identity: dict[str, tuple[float, Any]] = {}
+        self.lock = threading.Lock()
 
 
 class Bucket:
@@ -126,12 +124,14 @@ class Bucket:
 def client_for(options: Mapping[str, Any], expired: object = None) -> Any:
     environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
     identity, now = repr((options, environment)), time.monotonic()
-    with _lock:
-        for old in [key for key, (made, _) in _clients.items() if now - made > _CLIENT_SECONDS]:
-            del _clients[old]
-        if identity not in _clients or _clients[identity][1] is expired:
-            _clients[identity] = now, _new_client(options)
-        return _clients[identity][1]
+    shared = runtime.part(_Clients)
+    with shared.lock:
+        clients = shared.by_identity
+        for old in [key for key, (made, _) in clients.items() if now - made > _CLIENT_SECONDS]:
+            del clients[old]
+        if identity not in clients or clients[identity][1] is expired:
+            clients[identity] = now, _new_client(options)
+        return clients[identity][1]
 
 
 def _new_client(options: Mapping[str, Any]) -> Any:

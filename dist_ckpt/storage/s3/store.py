@@ -12,11 +12,10 @@ from urllib.parse import unquote
 
 from fsspec.config import conf as fsspec_defaults
 
-from ...commit.conditions import version_of
 from ...concurrency import run_parallel, run_together
 from ...errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
 from ..remote import Failure, RemoteStore
-from ..store import Bytes, FileWriter, Head, MissingFileError, checked_name, scatter
+from ..store import Bytes, FileWriter, Head, MissingFileError, checked_name, scatter, version_of
 from ..urls import LOGIN
 from .client import Bucket, Reply, classify
 from .parts import MOST_PARTS, PartWriter, part_size
