@@ -58,13 +58,13 @@ class OpenCheckpoint:
 
     def __init__(
         self,
-        guard: StallGuard,
+        watch: StallGuard,
         checkpoint: discover.Checkpoint,
         verify: bool,
         memory_budget: int,
         common_tensors: bool = False,
     ) -> None:
-        self._guard, self._checkpoint, self._reader = guard, checkpoint, checkpoint.reader
+        self._guard, self._checkpoint, self._reader = watch, checkpoint, checkpoint.reader
         self._verify, self._memory_budget = verify, memory_budget
         self.store: Store = checkpoint.store
         self.backend, self.version = checkpoint.located.format
@@ -78,7 +78,7 @@ class OpenCheckpoint:
         self.metrics: Mapping[str, float] = record.metrics if record else {}
         self.common_keys: Collection[str] = ()
         if common_tensors and (file := checkpoint.common_file):
-            self.common_keys = plain = guard.run(lambda: file.tensors)
+            self.common_keys = plain = watch.run(lambda: file.tensors)
             self.tensors = {**self.tensors, **{key: own.info for key, own in plain.items()}}
             self.key_paths = {**self.key_paths, **{key: own.path for key, own in plain.items()}}
 

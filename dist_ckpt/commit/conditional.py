@@ -93,7 +93,6 @@ class ConditionalTransaction(Transaction):
             partial(PrefetchedFiles, store, (DCP_METADATA, MEGATRON_JSON, *small)),
             partial(top_common, store),
         )
-        self._previous = None
         if holds(top, DCP_METADATA, MEGATRON_JSON):
             self._check_destination(top)
             self._previous = self._readable_record(top)
@@ -103,7 +102,7 @@ class ConditionalTransaction(Transaction):
 
     def _collect(self) -> None:
         store, garbage, previous = self._store, self._garbage, self._previous
-        folders = self._earlier | ({previous.folder} if previous else set())
+        folders = {*self._earlier, *([previous.folder] if previous else ())}
         own = [CLAIM]
         if self._is_uploaded:
             own.append(READY + DCP_METADATA)

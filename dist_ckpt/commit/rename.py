@@ -99,7 +99,7 @@ class RenameTransaction(Transaction):
 
     def _collect(self) -> None:
         with self._garbage.warning_on_failure():
-            self._garbage.sweep(self._earlier)
+            self._garbage.sweep(list(self._earlier))
             self._garbage.delete_foreign(self._obsolete_files(self._previous))
             for name in (*self._spares, self._own(CLAIM)):
                 self._store.delete(name)

@@ -8,7 +8,7 @@ only what can never be current again, however late it runs. `docs/format.md` lis
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ..errors import (
     CheckpointCorruptError,
@@ -50,6 +50,13 @@ class Transaction(ABC):
         self._in_use = runtime.part(FoldersInUse)
         self._garbage = Collector(store, self._in_use, self.warnings)
         self._has_claimed = self._may_be_current = self._is_published = False
+        self._previous: Record | None = None
+        self._earlier: Collection[str] = ()  # The other saves' folders.
+
+    @property
+    def has_replaced_files(self) -> bool:
+        """Whether `clean_up` has another save's data to delete, which may take long."""
+        return self._is_published and bool(self._earlier or self._previous or self._record.replaces)
 
     @abstractmethod
     def claim(self) -> None:

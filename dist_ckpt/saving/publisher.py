@@ -35,6 +35,10 @@ class Publisher:
         self._transaction = kind(guard.store, folder, overwrite=overwrite, metrics=metrics)
         self.warnings = self._transaction.warnings
 
+    @property
+    def has_replaced_files(self) -> bool:
+        return self._transaction.has_replaced_files
+
     def claim(self) -> None:
         store = self._guard.store
         # If the check fails beside the claim, `clean_up` takes the claim back.

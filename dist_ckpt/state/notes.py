@@ -33,6 +33,7 @@ STAGES = "stages"  # Each pipeline stage's value, with the names of its paramete
 
 HOLDERS = "holders"  # The world "size", and by path the "ranks" that have what not all have.
 
+BY_TENSOR = (TIES, SUBCLASSES, PLACES, STRIDES, PLACEMENTS, BUFFERS)
 SHARD_MARK = "@"
 
 
@@ -47,7 +48,7 @@ def without_keys(notes: Notes, prefix: str) -> Notes:
     """The notes of a checkpoint from which the tensors whose keys begin so are removed."""
     return {
         section: {key: note for key, note in own.items() if not key.startswith(prefix)}
-        if section in (TIES, SUBCLASSES, PLACES, STRIDES, PLACEMENTS)
+        if section in BY_TENSOR
         else own
         for section, own in notes.items()
     }

@@ -15,8 +15,6 @@ from tests.packaging.surface import MODULES
 from tests.support.command import run
 
 ROOT = Path(__file__).parents[2]
-# The page may list these two keywords although the code lacks them.
-ANNOUNCED = {"CheckpointManager": "on_commit=None", "FileSystemAsyncWriter": "auto_commit=False"}
 
 
 def blocks(page, language):
@@ -59,8 +57,6 @@ def comparable(parameters):
 @pytest.mark.parametrize("name", documented_signatures())
 def test_a_signature_on_the_api_page_is_that_of_the_code(name):
     actual = actual_signature(name)
-    if name in ANNOUNCED and ANNOUNCED[name] not in actual:
-        actual.append(ANNOUNCED[name])
     assert comparable(documented_signatures()[name]) == comparable(actual)
 
 

@@ -20,12 +20,7 @@ def broken_names():
 
 
 def test_released_names_signatures_and_members_remain():
-    assert [line for line in broken_names() if not line.startswith("OpenCheckpoint: param")] == []
-
-
-@pytest.mark.xfail(strict=True, reason="its first parameter was released as `watch`, not `guard`")
-def test_the_constructor_of_open_checkpoint_remains():
-    assert [line for line in broken_names() if line.startswith("OpenCheckpoint: param")] == []
+    assert broken_names() == []
 
 
 def test_both_modules_export_the_same_objects():

@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_ckpt import CheckpointLayoutError
-from dist_ckpt.state.notes import BUFFERS, SHARD_MARK, STAGES, SUBCLASSES, TIES, Notes
+from dist_ckpt.state.notes import BY_TENSOR, SHARD_MARK, STAGES, SUBCLASSES, TIES, Notes
 from dist_ckpt.state.tree import key_of
 
 from .selection import Filter
 from .source import Source
 from .wording import some_of
 
-_BY_TENSOR = (TIES, SUBCLASSES, BUFFERS)
 _SEPARATOR = re.compile(f"[.{SHARD_MARK}]")
 
 
@@ -43,7 +42,7 @@ class CarriedNotes:
             section: {key: note for key, note in notes.items() if is_chosen(section, key)}
             for section, notes in stored.items()
         }
-        self.keys = [key for section in _BY_TENSOR for key in self._notes.get(section, ())]
+        self.keys = [key for section in BY_TENSOR for key in self._notes.get(section, ())]
 
     def following(self, names: dict[str, str]) -> dict[str, str]:
         """The new names, where inner tensors that no rule fits go with their subclass."""
@@ -62,7 +61,7 @@ class CarriedNotes:
         parted, result = self._parted(names), {}
         for section, notes in self._notes.items():
             kept = notes
-            if section in _BY_TENSOR:
+            if section in BY_TENSOR:
                 kept = {names[key]: note for key, note in notes.items() if key not in parted}
             if section == TIES:
                 kept = {name: names[key] for name, key in kept.items() if key in names}
