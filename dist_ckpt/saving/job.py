@@ -23,6 +23,8 @@ from .publisher import Publisher
 from .rank_write import RankWrite, WriteReceipt
 from .staging import Snapshot
 
+_MAY_COUNT = ". It still counts if it has committed itself already"
+
 
 class SaveJob(Job):
     """It keeps no reference to the caller's state, so a pending save holds no tensor alive."""
@@ -91,6 +93,9 @@ class SaveJob(Job):
             self._finalize_earlier_saves()
         super().finalize(finalizers, exiting=exiting)
         self._report_to_caller()
+
+    def abort(self, reason: str) -> None:
+        super().abort(reason + (_MAY_COUNT if self._options.auto_commit else ""))
 
     def await_clean_up(self) -> None:
         if self._cleaner:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -33,6 +34,8 @@ class Publisher:
         self._strategy = strategy
         kind = transaction_type(guard.store)
         self._transaction = kind(guard.store, folder, overwrite=overwrite, metrics=metrics)
+        # A save may be dropped while it is being committed in the background.
+        self._lock = threading.Lock()
         self.warnings = self._transaction.warnings
 
     @property
@@ -59,16 +62,19 @@ class Publisher:
                 self._foreign_files,
             )
 
-        self._guard.run(work)
+        with self._lock:
+            self._guard.run(work)
 
     def publish(self) -> None:
-        self._guard.run(self._transaction.publish)
+        with self._lock:
+            self._guard.run(self._transaction.publish)
 
     def clean_up(self) -> None:
         """Delete what the save replaced, or its own files if it was not committed."""
         try:
-            if not self._guard.abandoned:
-                self._guard.run(self._transaction.clean_up)
+            with self._lock:
+                if not self._guard.abandoned:
+                    self._guard.run(self._transaction.clean_up)
         except CheckpointingException as error:
             log.warning("Files that are of no use stay until the next save there: %s", error)
         finally:

@@ -22,7 +22,7 @@ STATUS = {"return": 0, "exception": 1, "SIGINT": -2, "SIGKILL": -9, "SIGTERM": -
 
 
 def environment(starts):
-    return os.environ | {"STARTS": str(starts), "PYTHONPATH": str(SCRIPT.parents[1])}
+    return os.environ | {"STARTS": str(starts), "PYTHONPATH": str(SCRIPT.parents[2])}
 
 
 @pytest.fixture(scope="module")

@@ -167,8 +167,9 @@ def test_a_request_can_be_run_by_hand_as_megatron_does(path):
 def test_a_request_that_is_let_go_is_reported_and_leaves_nothing(path, caplog):
     dist_ckpt.save(model_state(0, 1, 1), path)
     request_for(path, 2)
+    until(lambda: len(folders(path)) == 1)
     assert f"Dropped the save to {path}" in caplog.text
-    assert (stored_step(path), len(folders(path))) == (1, 1)
+    assert stored_step(path) == 1
 
 
 def test_a_users_own_request(queue, tmp_path, monkeypatch):

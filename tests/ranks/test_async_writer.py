@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from dist_ckpt import (
     CheckpointTimeoutError,
     FileSystemAsyncWriter,
 )
+from dist_ckpt.saving.publisher import Publisher
 from dist_ckpt.testing.samples import model_state
 from tests.support.async_support import Gate, Scripted, buffers, die, fail, until, workers
 from tests.support.helpers import folders, stored_step, whole
@@ -154,12 +156,9 @@ def test_a_writer_keeps_at_most_max_in_flight_saves_open(persistent, path):
     assert stored_step(path) == 3
 
 
-def test_an_interrupted_finalization_is_reported(path, caplog):
-    class Interrupted(Scripted):
-        def build_index(self, summary):
-            raise KeyboardInterrupt
-
-    with FileSystemAsyncWriter(Interrupted({}), persistent=False) as writer:
+def test_an_interrupted_finalization_is_reported(path, caplog, monkeypatch):
+    monkeypatch.setattr(Publisher, "publish", mock.Mock(side_effect=KeyboardInterrupt))
+    with FileSystemAsyncWriter(persistent=False) as writer:
         handle = writer.save(model_state(0, 1), path)
         with pytest.raises(KeyboardInterrupt):
             handle.result()
