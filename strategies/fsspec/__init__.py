@@ -1,6 +1,6 @@
 """fsspec: another name for torch_dist, which takes its tuning from the store that it is given."""
 
-from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
+from dist_ckpt.plugins.toolkit import StrategyAction, register_default_strategy
 
 from ..torch_dist import TorchDistLoadShardedStrategy, TorchDistSaveShardedStrategy
 

@@ -1,6 +1,6 @@
 """torch_dist: the format of Megatron-Core and PyTorch DCP, without their per-tensor work."""
 
-from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
+from dist_ckpt.plugins.toolkit import StrategyAction, register_default_strategy
 
 from .strategy import TorchDistLoadShardedStrategy, TorchDistSaveShardedStrategy
 

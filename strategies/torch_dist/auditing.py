@@ -5,10 +5,18 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection
 
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointCorruptError, abridge, parsing
-from dist_ckpt.serialization.limits import MAX_JSON_BYTES, parse_json, read_limited
-from dist_ckpt.storage.store import FileRange, Store, checked_name
+from dist_ckpt.plugins.toolkit import (
+    MAX_JSON_BYTES,
+    CheckpointCorruptError,
+    FileRange,
+    Store,
+    abridge,
+    checked_name,
+    parse_json,
+    parsing,
+    read_limited,
+    run_parallel,
+)
 
 from .dcp_metadata import FileSpan
 

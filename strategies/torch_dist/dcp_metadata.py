@@ -8,12 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dist_ckpt.geometry import Box, Shape, flat_range_boxes
-from dist_ckpt.memory import dtype_name
-from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.serialization.inert import unpickle_inert
-from dist_ckpt.serialization.limits import MAX_NESTING, check_chunk, checked_numbers, checked_shape
-from dist_ckpt.storage.store import checked_name
+from dist_ckpt.plugins.toolkit import (
+    MAX_NESTING,
+    Box,
+    Shape,
+    TensorInfo,
+    check_chunk,
+    checked_name,
+    checked_numbers,
+    checked_shape,
+    dtype_name,
+    flat_range_boxes,
+    unpickle_inert,
+)
 
 _HIGHEST_RATIO = 1 << 16  # More than zstd reaches on zeros.
 

@@ -6,8 +6,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from dist_ckpt.geometry import Box, Shape
-from dist_ckpt.planning.layout import TensorInfo
+from dist_ckpt.plugins.toolkit import Box, Shape, TensorInfo
 
 from . import opcodes
 from .index import DataFile

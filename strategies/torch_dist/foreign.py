@@ -8,20 +8,35 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dist_ckpt.commit.record import COMMON_PT, DCP_METADATA, MEGATRON_JSON, OWNER_MEMBER
-from dist_ckpt.errors import CheckpointCorruptError, abridge, name_ranks, parsing
-from dist_ckpt.geometry import Box, row_major_strides
-from dist_ckpt.loading.fill import DEFAULT_MEMORY_BUDGET
-from dist_ckpt.memory import dtype_named
-from dist_ckpt.planning.layout import parse_object_name
-from dist_ckpt.plugins.blobs import BlobReader, Wanted, fill_from_memory
-from dist_ckpt.plugins.reading import ForeignReader, ReadJob
-from dist_ckpt.plugins.tensor_read import TensorRead
-from dist_ckpt.plugins.views import View
-from dist_ckpt.serialization.archive import Archive
-from dist_ckpt.serialization.decoding import Decoder
-from dist_ckpt.serialization.limits import MAX_LIST_GAPS, MAX_PICKLE_BYTES, read_limited
-from dist_ckpt.storage.store import Store, open_range
+from dist_ckpt.plugins.toolkit import (
+    COMMON_PT,
+    DCP_METADATA,
+    DEFAULT_MEMORY_BUDGET,
+    MAX_LIST_GAPS,
+    MAX_PICKLE_BYTES,
+    MEGATRON_JSON,
+    OWNER_MEMBER,
+    Archive,
+    BlobReader,
+    Box,
+    CheckpointCorruptError,
+    Decoder,
+    ForeignReader,
+    ReadJob,
+    Store,
+    TensorRead,
+    View,
+    Wanted,
+    abridge,
+    dtype_named,
+    fill_from_memory,
+    name_ranks,
+    open_range,
+    parse_object_name,
+    parsing,
+    read_limited,
+    row_major_strides,
+)
 
 from .auditing import INTEGRITY, check_integrity, digest
 from .dcp_metadata import DcpMetadata, ForeignChunk, parse_metadata

@@ -7,15 +7,16 @@ from functools import lru_cache
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from dist_ckpt.geometry import Shape, row_major_strides
-from dist_ckpt.serialization.archive import PICKLE
-from dist_ckpt.serialization.packing import (
+from dist_ckpt.plugins.toolkit import (
     CRC_FOLLOWS_DATA,
     FIXED_MEMBERS,
+    PICKLE,
+    Shape,
     aligned_header,
     descriptor,
     directory_entry,
     end_records,
+    row_major_strides,
     whole_member,
 )
 

@@ -9,12 +9,18 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.geometry import Box, within_bounds
-from dist_ckpt.planning.layout import TensorInfo, parse_object_name
-from dist_ckpt.serialization.limits import checked_numbers, checked_shape, parse_json
-from dist_ckpt.storage.ranged import Extent
-from dist_ckpt.storage.store import checked_name
+from dist_ckpt.plugins.toolkit import (
+    Box,
+    CheckpointingException,
+    Extent,
+    TensorInfo,
+    checked_name,
+    checked_numbers,
+    checked_shape,
+    parse_json,
+    parse_object_name,
+    within_bounds,
+)
 
 INDEX_VERSION = 1
 

@@ -12,28 +12,37 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
-from dist_ckpt.geometry import Box, Shape
-from dist_ckpt.memory import dtype_name
-from dist_ckpt.plugins.blobs import Blob, BlobReader
-from dist_ckpt.plugins.reading import ReadJob
-from dist_ckpt.plugins.streams import (
+from dist_ckpt.plugins.toolkit import (
     DEFLATE,
+    MAGIC,
+    MAX_INFLATED_BYTES,
+    PICKLE,
     PIECE_BYTES,
     ZSTD,
+    Archive,
+    Blob,
+    BlobReader,
+    Box,
+    Bytes,
+    CheckpointCorruptError,
+    CheckpointingException,
+    Extent,
     Layer,
+    MissingFileError,
+    ReadJob,
+    Shape,
+    Slab,
+    Store,
+    TensorRef,
+    View,
+    dtype_name,
     open_stream,
+    parsing,
     read_some,
+    run_parallel,
     skip,
+    unpickle_skeleton,
 )
-from dist_ckpt.plugins.views import View
-from dist_ckpt.serialization.archive import MAGIC, PICKLE, Archive
-from dist_ckpt.serialization.decoding import unpickle_skeleton
-from dist_ckpt.serialization.limits import MAX_INFLATED_BYTES
-from dist_ckpt.serialization.references import TensorRef
-from dist_ckpt.storage.ranged import Extent, Slab
-from dist_ckpt.storage.store import Bytes, MissingFileError, Store
 
 from ..foreign.pickled_tensors import describe_tensor
 from ..safetensors.header import Header

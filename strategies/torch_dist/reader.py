@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from dist_ckpt.commit.record import INDEX
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointCorruptError, parsing
-from dist_ckpt.geometry import Box
-from dist_ckpt.plugins.reading import CheckpointReader, ReadJob
-from dist_ckpt.storage.ranged import Extent, RangeReader, Slab
-from dist_ckpt.storage.store import MissingFileError, Store
+from dist_ckpt.plugins.toolkit import (
+    INDEX,
+    Box,
+    CheckpointCorruptError,
+    CheckpointReader,
+    Extent,
+    MissingFileError,
+    RangeReader,
+    ReadJob,
+    Slab,
+    Store,
+    parsing,
+    run_parallel,
+)
 
 from .index import Index
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from dist_ckpt.commit.record import DCP_METADATA
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrategy
-from dist_ckpt.plugins.writing import (
+from dist_ckpt.plugins.toolkit import (
+    DCP_METADATA,
     DEFAULT_COPY_AHEAD,
+    CheckpointingException,
+    CheckpointReader,
     Chunk,
+    ForeignReader,
+    LoadShardedStrategy,
     SaveShardedStrategy,
     SaveSummary,
+    Store,
     WriteJob,
+    run_parallel,
 )
-from dist_ckpt.storage.store import Store
 
 from .dcp_pickle import encode_dcp_metadata
 from .index import DataFile, encode_index

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.plugins.writing import Chunk, TensorChunk
-from dist_ckpt.storage.store import Bytes, FileWriter, Store
+from dist_ckpt.plugins.toolkit import Bytes, Chunk, FileWriter, Store, TensorChunk
 
 from .framing import frame_for
 from .index import DataFile, Item, block_size

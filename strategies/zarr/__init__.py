@@ -1,6 +1,6 @@
 """zarr: each global tensor as a Zarr v3 array. It also reads Megatron's older zarr format."""
 
-from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
+from dist_ckpt.plugins.toolkit import StrategyAction, register_default_strategy
 
 from .paths import array_paths
 from .strategy import (

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.storage.store import Bytes
+from dist_ckpt.plugins.toolkit import Bytes, CheckpointingException
 
 from .grid import Grid
 

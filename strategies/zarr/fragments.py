@@ -13,9 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.errors import CheckpointCorruptError
-from dist_ckpt.geometry import Box
-from dist_ckpt.storage.store import FileWriter, Store
+from dist_ckpt.plugins.toolkit import Box, CheckpointCorruptError, FileWriter, Store
 
 from .arrays import Array
 

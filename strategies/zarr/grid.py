@@ -10,7 +10,7 @@ from math import gcd, prod
 
 import numpy as np
 
-from dist_ckpt.geometry import Box, Shape
+from dist_ckpt.plugins.toolkit import Box, Shape
 
 # Creating a file and making it durable takes about as long as writing this many bytes.
 FILE_COST = 256 << 10

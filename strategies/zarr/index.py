@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.storage.ranged import Extent
-from dist_ckpt.storage.store import Bytes, Checksum, checked_name
+from dist_ckpt.plugins.toolkit import Bytes, CheckpointingException, Checksum, Extent, checked_name
 
 from .arrays import CRC32C_BYTES, Array
 from .grid import Grid

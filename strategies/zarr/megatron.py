@@ -9,16 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from dist_ckpt.commit.record import COMMON_PT, MEGATRON_JSON
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointCorruptError, parsing
-from dist_ckpt.geometry import Box
-from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.plugins.reading import ForeignReader, ObjectRead, ReadJob
-from dist_ckpt.serialization.decoding import Decoder
-from dist_ckpt.serialization.encoding import encode_as_loaded
-from dist_ckpt.storage.ranged import Extent, RangeReader
-from dist_ckpt.storage.store import Store, open_range
+from dist_ckpt.plugins.toolkit import (
+    COMMON_PT,
+    MEGATRON_JSON,
+    Box,
+    CheckpointCorruptError,
+    Decoder,
+    Extent,
+    ForeignReader,
+    ObjectRead,
+    RangeReader,
+    ReadJob,
+    Store,
+    TensorInfo,
+    encode_as_loaded,
+    open_range,
+    parsing,
+    run_parallel,
+)
 
 from .arrays import library
 from .index import LARGEST_CHUNK_BYTES

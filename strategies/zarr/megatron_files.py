@@ -11,11 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_ckpt.commit.record import COMMON_PT, MEGATRON_JSON, save_folders
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
-from dist_ckpt.planning.layout import object_name, parse_object_name
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import (
+    COMMON_PT,
+    MEGATRON_JSON,
+    CheckpointCorruptError,
+    CheckpointingException,
+    Store,
+    object_name,
+    parse_object_name,
+    parsing,
+    run_parallel,
+    save_folders,
+)
 
 from .grid import Grid
 from .index import checked_grid

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.plugins.toolkit import CheckpointingException, Location, StorageOptions
 
 
 def array_paths(
@@ -11,8 +10,7 @@ def array_paths(
 ) -> dict[str, str]:
     """The path or URL of each tensor's array, by key. It holds until the next save there."""
     # Imported late: they need torch, which a process that only writes does not.
-    from dist_ckpt.api.local import guard_location
-    from dist_ckpt.loading.discover import open_checkpoint
+    from dist_ckpt.plugins.toolkit import guard_location, open_checkpoint
 
     from .megatron import MegatronZarrReader
     from .reader import ZarrReader

@@ -6,10 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from dist_ckpt.errors import CheckpointLayoutError
-from dist_ckpt.geometry import Box, Shape, find_cover_fault
-from dist_ckpt.memory import dtype_named
-from dist_ckpt.planning.layout import TensorInfo
+from dist_ckpt.plugins.toolkit import (
+    Box,
+    CheckpointLayoutError,
+    Shape,
+    TensorInfo,
+    dtype_named,
+    find_cover_fault,
+)
 
 from .arrays import Array, array_names
 from .fragments import Fragment, Join, stored_bytes

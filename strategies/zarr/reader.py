@@ -6,15 +6,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from dist_ckpt.commit.record import INDEX
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointCorruptError, parsing
-from dist_ckpt.geometry import Box, flat_span
-from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.plugins.reading import CheckpointReader, ObjectRead, ReadJob
-from dist_ckpt.plugins.tensor_read import TensorRead
-from dist_ckpt.storage.ranged import Extent, RangeReader, Slab
-from dist_ckpt.storage.store import MissingFileError, Store
+from dist_ckpt.plugins.toolkit import (
+    INDEX,
+    Box,
+    CheckpointCorruptError,
+    CheckpointReader,
+    Extent,
+    MissingFileError,
+    ObjectRead,
+    RangeReader,
+    ReadJob,
+    Slab,
+    Store,
+    TensorInfo,
+    TensorRead,
+    flat_span,
+    parsing,
+    run_parallel,
+)
 
 from .arrays import DOCUMENT, GROUP, Array
 from .grid import Grid

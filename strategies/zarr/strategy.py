@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dist_ckpt.commit.record import Format, read_marker
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.geometry import Box
-from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrategy
-from dist_ckpt.plugins.writing import SaveShardedStrategy, SaveSummary, WriteJob
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import (
+    Box,
+    CheckpointingException,
+    CheckpointReader,
+    ForeignReader,
+    Format,
+    LoadShardedStrategy,
+    SaveShardedStrategy,
+    SaveSummary,
+    Store,
+    TensorInfo,
+    WriteJob,
+    read_marker,
+)
 
 from . import fragments
 from .arrays import DOCUMENT, GROUP, Array, group_document

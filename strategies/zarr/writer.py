@@ -10,11 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.geometry import Box
-from dist_ckpt.plugins.writing import Chunk, TensorChunk, WriteJob
-from dist_ckpt.storage.store import Bytes, Checksum, Store
+from dist_ckpt.plugins.toolkit import (
+    Box,
+    Bytes,
+    CheckpointingException,
+    Checksum,
+    Chunk,
+    Store,
+    TensorChunk,
+    WriteJob,
+    run_parallel,
+)
 
 from .arrays import Array
 from .fragments import Join, append_fragment, assemble, await_fragments, fragment_file

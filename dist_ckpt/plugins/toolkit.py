@@ -1,0 +1,122 @@
+"""All that a strategy takes from the core. Only the names that `dist_ckpt` exports are promised.
+
+What needs torch is imported on first use, so that a process that only writes never loads it.
+"""
+
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ..commit.record import (
+    COMMON_PT,
+    DCP_METADATA,
+    INDEX,
+    MEGATRON_JSON,
+    OWNER_MEMBER,
+    Format,
+    read_marker,
+    save_folders,
+)
+from ..concurrency import run_parallel
+from ..errors import (
+    CheckpointCorruptError,
+    CheckpointingException,
+    CheckpointLayoutError,
+    abridge,
+    name_ranks,
+    parsing,
+)
+from ..geometry import (
+    Box,
+    Shape,
+    find_cover_fault,
+    flat_range_boxes,
+    flat_span,
+    row_major_strides,
+    within_bounds,
+)
+from ..planning.layout import TensorInfo, object_name, parse_object_name
+from ..serialization.archive import MAGIC, PICKLE, Archive
+from ..serialization.limits import (
+    MAX_INFLATED_BYTES,
+    MAX_JSON_BYTES,
+    MAX_LIST_GAPS,
+    MAX_NESTING,
+    MAX_PICKLE_BYTES,
+    check_chunk,
+    checked_numbers,
+    checked_shape,
+    parse_json,
+    read_limited,
+)
+from ..serialization.packing import (
+    CRC_FOLLOWS_DATA,
+    FIXED_MEMBERS,
+    aligned_header,
+    descriptor,
+    directory_entry,
+    end_records,
+    whole_member,
+)
+from ..storage.location import Location, StorageOptions
+from ..storage.ranged import Extent, RangeReader, Slab
+from ..storage.store import (
+    Bytes,
+    Checksum,
+    FileRange,
+    FileWriter,
+    MissingFileError,
+    Store,
+    checked_name,
+    open_range,
+)
+from .reading import CheckpointReader, ForeignReader, LoadShardedStrategy, ObjectRead, ReadJob
+from .registry import StrategyAction, register_default_strategy
+from .streams import DEFLATE, PIECE_BYTES, ZSTD, Layer, open_stream, read_some, skip
+from .writing import (
+    DEFAULT_COPY_AHEAD,
+    Chunk,
+    SaveShardedStrategy,
+    SaveSummary,
+    TensorChunk,
+    WriteJob,
+)
+
+if TYPE_CHECKING:
+    from ..api.local import guard_location
+    from ..loading.discover import open_checkpoint
+    from ..loading.fill import DEFAULT_MEMORY_BUDGET
+    from ..memory import dtype_name, dtype_named
+    from ..serialization.decoding import Decoder, unpickle_skeleton
+    from ..serialization.encoding import encode_as_loaded
+    from ..serialization.inert import unpickle_inert
+    from ..serialization.references import TensorRef
+    from .blobs import Blob, BlobReader, Wanted, fill_from_memory
+    from .tensor_read import TensorRead
+    from .views import View
+else:
+    _NEED_TORCH = {
+        "guard_location": "..api.local",
+        "open_checkpoint": "..loading.discover",
+        "DEFAULT_MEMORY_BUDGET": "..loading.fill",
+        "dtype_name": "..memory",
+        "dtype_named": "..memory",
+        "Blob": ".blobs",
+        "BlobReader": ".blobs",
+        "Wanted": ".blobs",
+        "fill_from_memory": ".blobs",
+        "TensorRead": ".tensor_read",
+        "View": ".views",
+        "Decoder": "..serialization.decoding",
+        "unpickle_skeleton": "..serialization.decoding",
+        "encode_as_loaded": "..serialization.encoding",
+        "unpickle_inert": "..serialization.inert",
+        "TensorRef": "..serialization.references",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _NEED_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_NEED_TORCH[name], __package__), name)
