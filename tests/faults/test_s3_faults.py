@@ -11,6 +11,7 @@ from botocore.exceptions import ClientError
 
 import dist_ckpt
 from dist_ckpt import CheckpointExistsError, CheckpointingException, CheckpointStorageError
+from dist_ckpt.commit import conditional
 from dist_ckpt.storage import remote
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from tests.support.helpers import warnings_of
@@ -460,3 +461,17 @@ def test_no_credentials_and_no_server_fail_at_once(s3):
         save_at(0, 1, s3.url(), {"endpoint_url": s3.options["endpoint_url"]}, 0)
     with pytest.raises(CheckpointStorageError, match=r"Could not connect.*tried 3 times"):
         save_at(0, 1, s3.url(), s3.options_at(free_port()), 0)
+
+
+@pytest.mark.parametrize("fate", [None, LOSE_REPLY, SLOW_DOWN], ids=str)
+def test_a_large_metadata_file_is_uploaded_before_the_commit(
+    s3, proxy, url, monkeypatch, short_pauses, fate
+):
+    monkeypatch.setattr(conditional, "_SMALL_METADATA_BYTES", 0)
+    once = each_at_first(fate)
+    proxy.rule = lambda request: once(request) if request.path.endswith("/.metadata") else None
+    save_at(0, 1, url, proxy.options, 1)
+    assert step_at(url, s3.options) == 1 and is_tidy(s3, url)
+    assert not [key for key in s3.keys(url) if "draft" in key]
+    puts = [r for r in proxy.requests if r.method == "PUT" and "checkpoint/.metadata" in r.path]
+    assert puts and all(bool(r.headers["x-amz-copy-source"]) == fences(s3) for r in puts)
