@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -98,7 +98,8 @@ class LocalState:
         """On the first rank: store this common state, and these notes too."""
         self._add_notes(notes)
         self._encoded_common = self._encode(common, "state")
-        self._notes = notes_member(self.recording.notes, partial(self._encode, what="the notes"))
+        notes = {section: own for section, own in self.recording.notes.items() if own}
+        self._notes = {NOTES: b"".join(self._encode(notes, "the notes").archive())} if notes else {}
         self.tensors += self._encoded_common.staged_tensors()
 
     def tensor_parts(self, assignments: Sequence[Assignment]) -> Iterator[TensorPart]:
@@ -149,11 +150,6 @@ class LocalState:
         if self._keep_placeholders:
             return encode_as_loaded([value] if listed else value)
         return encode(value, what, listed=listed)
-
-
-def notes_member(notes: Notes, encoder: Callable[[Notes], Encoded]) -> dict[str, bytes]:
-    notes = {section: own for section, own in notes.items() if own}
-    return {NOTES: b"".join(encoder(notes).archive())} if notes else {}
 
 
 def _with_content_metadata(common: StateDict, metadata: Mapping[Any, Any] | None) -> StateDict:
