@@ -10,7 +10,7 @@ import torch
 
 from ..errors import CheckpointLayoutError
 from ..geometry import Shape
-from ..state.tree import Path, mapped
+from ..state.kinds import Path, mapped
 
 _RECORD = "dist_ckpt.dataclass"
 

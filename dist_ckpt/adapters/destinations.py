@@ -12,8 +12,8 @@ from ..geometry import Box, Shape, row_major_strides
 from ..memory import dtype_named
 from ..planning.layout import Copies
 from ..serialization.allowlist import resolve
+from ..state.kinds import Deferred, Expansion, Path, is_dtensor, key_of, mapped
 from ..state.leaves import InferredShard
-from ..state.tree import Deferred, Expansion, Path, is_dtensor, key_of, mapped
 from ..state.values import with_values
 from ..subclasses import (
     DERIVED,

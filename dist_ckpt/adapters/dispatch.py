@@ -11,8 +11,7 @@ from torch import nn
 
 from ..errors import CheckpointLayoutError
 from ..planning.layout import Copies
-from ..state.notes import PLACES, STAGES
-from ..state.tree import (
+from ..state.kinds import (
     ABSENT,
     LEAVES,
     Deferred,
@@ -25,6 +24,7 @@ from ..state.tree import (
     key_of,
     kind_of,
 )
+from ..state.notes import PLACES, STAGES
 from ..state.values import with_values
 from ..subclasses import PLAIN_TYPES, has_inner_tensors, plain_view
 from .destinations import request, with_foreign_tensors

@@ -14,9 +14,9 @@ from ..errors import CheckpointLayoutError, parsing
 from ..geometry import Box
 from ..memory import dtype_name, dtype_named
 from ..planning.layout import TensorInfo
+from ..state.kinds import ABSENT, Kind, Path, follow, key_of, kinds_in, mapped
 from ..state.leaves import ShardedTensor
 from ..state.notes import HOLDERS, PLACES, SHARD_MARK, SUBCLASSES, TIES, Notes
-from ..state.tree import ABSENT, Kind, Path, follow, key_of, kinds_in, mapped
 from ..state.values import with_values
 
 # {REFERENCE: key} stands for a tensor whose key does not say where it belongs.

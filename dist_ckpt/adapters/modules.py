@@ -13,7 +13,7 @@ from torch import nn
 from ..errors import CheckpointLayoutError
 from ..memory import same_bits
 from ..planning.layout import Copies
-from ..state.tree import ABSENT, LEAVES, Expansion, Path, is_dtensor, key_of
+from ..state.kinds import ABSENT, LEAVES, Expansion, Path, is_dtensor, key_of
 from ..subclasses import PLAIN_TYPES, memory_of, unreachable
 from .buffers import note_unstored_buffers, warn_of_unfilled_buffers
 from .destinations import allocate, request, with_foreign_tensors

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from ..state.tree import Kind, Path, is_keyed, key_of, kind_of, mapped
+from ..state.kinds import Kind, Path, is_keyed, key_of, kind_of, mapped
 
 # {_PLACE: kind} stands where the tensor of that kind belongs. A fresh optimizer could not tell.
 _PLACE = "dist_ckpt.kind"

@@ -12,9 +12,9 @@ from ..errors import CheckpointLayoutError, abridge
 from ..memory import dtype_named
 from ..planning.layout import TensorInfo
 from ..serialization.fingerprint import fingerprint
+from ..state.kinds import ABSENT, Path, follow, is_dtensor, key_of, mapped
 from ..state.leaves import InferredShard
 from ..state.notes import NAMES, OWNERS, PLACEMENTS, STRIDES
-from ..state.tree import ABSENT, Path, follow, is_dtensor, key_of, mapped
 from ..state.values import with_values
 from ..subclasses import PLAIN_TYPES
 from .destinations import allocate, request

@@ -9,8 +9,8 @@ import torch
 
 from ..errors import CheckpointLayoutError
 from ..memory import axes_in_memory, why_not_dense
+from ..state.kinds import Path, is_dtensor, is_keyed, key_of
 from ..state.notes import NAMES, PLACEMENTS, STRIDES
-from ..state.tree import Path, is_dtensor, is_keyed, key_of
 from .nested_state import lift_tensors
 from .ownership import untouched_state
 from .parameters import Parameter, is_zero_redundancy, naming_fault, settings_of_group, stage_of

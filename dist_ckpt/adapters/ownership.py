@@ -16,7 +16,7 @@ import torch
 
 from ..runtime import runtime
 from ..serialization.fingerprint import fingerprint
-from ..state.tree import Kind, entries, is_dtensor, kind_of
+from ..state.kinds import Kind, entries, is_dtensor, kind_of
 
 
 @dataclass

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import CheckpointLayoutError
-from ..state.tree import key_of
+from ..state.kinds import key_of
 from .modules import NameTable, without_wrapper_attributes
 from .recording import Stage
 

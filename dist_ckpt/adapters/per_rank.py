@@ -11,8 +11,8 @@ import torch
 
 from ..errors import CheckpointingException, CheckpointLayoutError
 from ..planning.layout import parse_object_name
+from ..state.kinds import ABSENT, Expansion
 from ..state.leaves import ShardedObject
-from ..state.tree import ABSENT, Expansion
 from .load_context import LoadContext
 
 

@@ -12,8 +12,8 @@ from ..geometry import Box, Shape
 from ..memory import copy_values
 from ..planning.layout import Copies
 from ..planning.placements import Cut, Piece, local_pieces
+from ..state.kinds import is_dtensor
 from ..state.leaves import InferredShard, ReplicaId
-from ..state.tree import is_dtensor
 from ..subclasses import PLAIN_TYPES, plain_view
 
 

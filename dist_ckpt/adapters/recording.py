@@ -11,9 +11,9 @@ from ..errors import CheckpointingException
 from ..planning.layout import Copies
 from ..serialization.encoding import encode
 from ..serialization.fingerprint import fingerprint
+from ..state.kinds import Path
 from ..state.leaves import InferredShard
 from ..state.notes import SUBCLASSES, TIES, Notes
-from ..state.tree import Path
 from ..subclasses import PLAIN_TYPES, flatten, has_inner_tensors, plain_view, settings_of
 from .blocks import can_be_joined, inner_box, inner_placed, shard_key, whole_shape
 from .contexts import packed_context

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import CheckpointLayoutError
 from ..serialization.fingerprint import fingerprint
-from ..state.tree import ABSENT, Path, follow, key_of, mapped
+from ..state.kinds import ABSENT, Path, follow, key_of, mapped
 from .load_context import LoadContext
 from .optimizer_loading import OptimizerLoad, choose_stage_value
 from .recording import Label, Stage

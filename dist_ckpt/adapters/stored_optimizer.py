@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from ..state.kinds import ABSENT, Path, follow, key_of
 from ..state.notes import STAGES
-from ..state.tree import ABSENT, Path, follow, key_of
 from .load_context import LoadContext, Unread, referred_key
 from .nested_state import lift_tensors
 from .optimizer_saving import GROUPS, UNOWNED

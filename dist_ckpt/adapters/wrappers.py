@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointLayoutError
-from ..state.tree import Path, mapped
+from ..state.kinds import Path, mapped
 from .parameters import is_standard, is_zero_redundancy, tensors_of
 
 _DEEPEST = 4

@@ -11,17 +11,16 @@ from ..distributed.groups import ALONE
 from ..errors import CheckpointingException
 from ..geometry import Box
 from ..loading.discover import open_checkpoint
-from ..loading.fill import DEFAULT_MEMORY_BUDGET, ShardLoader
+from ..loading.fill import DEFAULT_MEMORY_BUDGET
 from ..memory import ShardMemory, dtype_named
-from ..planning.matching import StrictHandling
-from ..plugins.reading import ForeignReader, ReadJob
+from ..plugins.reading import ForeignReader, ObjectRead, ReadJob
 from ..plugins.registry import resolve_save_strategy
 from ..plugins.tensor_read import TensorRead
 from ..reporting import issue_warnings
 from ..serialization.decoding import Decoder
-from ..state.leaves import ShardedObject, StreamedTensor
+from ..serialization.encoding import StoredObject
+from ..state.leaves import StreamedTensor
 from ..state.notes import without_keys
-from ..state.shards import LocalShards
 from ..storage.location import Location, StorageOptions
 from .arguments import finalize_saves_to
 from .local import guard_location
@@ -54,7 +53,7 @@ def remove_sharded_tensors(
             "change how its writer reads it; load it and save what you need to another directory"
         )
     tensors = {key: info for key, info in reader.tensors.items() if not key.startswith(key_prefix)}
-    objects = [key for key in reader.object_keys if not key.startswith(key_prefix)]
+    objects = [ObjectRead(key) for key in reader.object_keys if not key.startswith(key_prefix)]
     if (len(tensors), len(objects)) == (len(reader.tensors), len(reader.object_keys)):
         message = f"No key in {guard.store.path()} begins with {key_prefix!r}; nothing was removed"
         issue_warnings([message])
@@ -65,10 +64,7 @@ def remove_sharded_tensors(
         guard.run(partial(reader.read, ReadJob([read], [], True, DEFAULT_MEMORY_BUDGET)))
         read.check_filled()
 
-    decoder = Decoder(verify=True)
-    wanted = LocalShards([ShardedObject.empty_from_unique_key(key) for key in objects])
-    loader = ShardLoader(checkpoint, wanted, StrictHandling.RAISE_UNEXPECTED)
-    values = guard.run(lambda: loader.fill(decoder, DEFAULT_MEMORY_BUDGET))
+    guard.run(partial(reader.read, ReadJob([], objects, True, DEFAULT_MEMORY_BUDGET)))
     record = checkpoint.located.record
     rewrite(
         checkpoint_dir,
@@ -78,8 +74,8 @@ def remove_sharded_tensors(
             for key, (dtype, shape) in tensors.items()
             for index, chunk in enumerate(reader.chunks(key) or [Box.whole(shape)])
         ),
-        objects=dict(zip(objects, values, strict=True)),
-        common=guard.run(partial(checkpoint.read_common, decoder)),
+        objects={read.key: StoredObject(read.take()) for read in objects},
+        common=guard.run(partial(checkpoint.read_common, Decoder(verify=True))),
         notes=without_keys(guard.run(lambda: checkpoint.notes), key_prefix),
         metrics=record.metrics if record else None,
         validate_access_integrity=False,  # What was saved with gaps keeps them.

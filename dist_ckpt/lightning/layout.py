@@ -17,8 +17,8 @@ from ..adapters.wrappers import fits
 from ..errors import CheckpointingException
 from ..planning.layout import Copies
 from ..serialization.encoding import encode
+from ..state.kinds import LEAVES, Deferred, Expansion, Kind, Path, is_keyed, key_of, kind_of, mapped
 from ..state.notes import VERSIONS
-from ..state.tree import LEAVES, Deferred, Expansion, Kind, Path, is_keyed, key_of, kind_of, mapped
 
 WEIGHTS = "state_dict"
 OPTIMIZERS = "optimizer_states"

@@ -27,9 +27,9 @@ from ..loading.own_values import entries_of_others, without_entries
 from ..memory import dtype_name, same_bits
 from ..planning.layout import Copies
 from ..reporting import issue_warnings
+from ..state.kinds import LEAVES, Deferred, Expansion, Path, follow, is_dtensor, mapped
 from ..state.leaves import InferredShard
 from ..state.notes import VERSIONS
-from ..state.tree import LEAVES, Deferred, Expansion, Path, follow, is_dtensor, mapped
 from ..state.values import with_values
 from ..subclasses import has_inner_tensors, memory_of, plain_view
 from .layout import OPTIMIZERS, SCHEDULERS, WEIGHTS

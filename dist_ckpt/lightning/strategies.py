@@ -22,7 +22,7 @@ from ..adapters.parameters import is_zero_redundancy, state_on_this_rank
 from ..distributed.groups import ALONE
 from ..errors import CheckpointingException
 from ..reporting import log
-from ..state.tree import is_dtensor
+from ..state.kinds import is_dtensor
 from ..storage.location import Location, StorageOptions
 from .checkpoint_io import DistCheckpointIO
 from .layout import OPTIMIZERS, WEIGHTS, check_storable

@@ -28,8 +28,8 @@ from ..serialization.archive import HEADER_BYTES, PICKLE, Archive, Member
 from ..serialization.decoding import Decoder, unpickle, unpickle_skeleton
 from ..serialization.nesting import find_tensors, storages_within
 from ..serialization.references import TensorRef
+from ..state.kinds import Path, follow
 from ..state.notes import NOTES, Notes
-from ..state.tree import Path, follow
 from ..state.values import with_values
 from ..storage.prefetch import PrefetchedFiles
 from ..storage.store import Checksum, MissingFileError, Store, open_range

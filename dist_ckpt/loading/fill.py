@@ -18,9 +18,9 @@ from ..plugins.reading import DEFAULT_MEMORY_BUDGET as DEFAULT_MEMORY_BUDGET
 from ..plugins.reading import ObjectRead, ReadJob
 from ..plugins.tensor_read import TensorRead
 from ..serialization.decoding import Decoder
+from ..state.kinds import ABSENT
 from ..state.leaves import data_shape
 from ..state.shards import LocalShards
-from ..state.tree import ABSENT
 from ..storage.store import Bytes
 from ..subclasses import PLAIN_TYPES, plain_view
 from .discover import Checkpoint

@@ -20,10 +20,11 @@ from ..planning.transport import PackedLayout, pack_layout, unpack_layouts
 from ..planning.validation import merge_layouts
 from ..reporting import CheckpointStats, Stopwatch
 from ..serialization.decoding import Decoder
+from ..state.kinds import Path, key_of
 from ..state.leaves import StateDict
 from ..state.notes import is_part_of
 from ..state.shards import LocalShards
-from ..state.tree import Path, StateTree, key_of
+from ..state.tree import StateTree
 from ..storage.guard import StallGuard
 from ..storage.location import Location, StorageOptions, open_store
 from .conflicts import check_unrestored, separate_differing_ties

@@ -9,9 +9,10 @@ from ..adapters.destinations import allocate, request
 from ..adapters.load_context import LoadContext
 from ..errors import CheckpointLayoutError
 from ..planning.layout import Copies
+from ..state.kinds import ABSENT, Path, follow
 from ..state.leaves import InferredShard, StateDict
 from ..state.notes import HOLDERS
-from ..state.tree import ABSENT, Path, StateTree, follow
+from ..state.tree import StateTree
 from ..state.values import with_values
 from .source import CheckpointSource
 

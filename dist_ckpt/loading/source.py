@@ -12,10 +12,10 @@ from ..planning.layout import TensorInfo
 from ..planning.matching import StrictHandling
 from ..plugins.reading import DEFAULT_MEMORY_BUDGET
 from ..serialization.decoding import Decoder
+from ..state.kinds import Path
 from ..state.leaves import ShardedTensor, StateDict
 from ..state.notes import Notes
 from ..state.shards import LocalShards
-from ..state.tree import Path
 from ..storage.guard import StallGuard
 from .discover import Checkpoint
 from .fill import ShardLoader

@@ -18,12 +18,13 @@ from ..memory import ShardMemory, stage
 from ..planning.layout import OBJECT, ShardSpec, TensorInfo
 from ..planning.writers import Assignment
 from ..plugins.writing import Chunk, TensorChunk
-from ..serialization.encoding import Encoded, MemberData, encode, encode_as_loaded
+from ..serialization.encoding import Encoded, MemberData, StoredObject, encode, encode_as_loaded
 from ..serialization.fingerprint import digest, fingerprint
+from ..state.kinds import Path
 from ..state.leaves import StateDict, StreamedTensor
 from ..state.notes import NOTES, Notes
 from ..state.shards import LocalShards
-from ..state.tree import Path, StateTree
+from ..state.tree import StateTree
 from ..subclasses import PLAIN_TYPES, check_reachable, plain_view
 
 CONTENT_METADATA = "content_metadata"
@@ -63,14 +64,16 @@ class LocalState:
         self.layout = self._shards.layout
         self.tensors: list[torch.Tensor] = []
         self.streamed: dict[int, StreamedTensor] = {}
-        self._objects: dict[int, Encoded] = {}
+        self._objects: dict[int, Encoded | StoredObject] = {}
 
         reachable: set[type] = set(PLAIN_TYPES)
         for position, spec in enumerate(self.layout):
             leaf = self._shards.leaf(position)
             data = leaf.data
             if spec.dtype == OBJECT:
-                if spec.is_main or replicas_may_write:
+                if type(data) is StoredObject:
+                    self._objects[position] = data
+                elif spec.is_main or replicas_may_write:
                     what = f"the object {spec.key!r}"
                     self._objects[position] = self._encode(data, what, listed=True)
             elif isinstance(leaf, StreamedTensor):

@@ -18,10 +18,10 @@ from ..errors import CheckpointingException
 from ..serialization.decoding import Decoder
 from ..serialization.encoding import encode
 from ..serialization.fingerprint import fingerprint
+from ..state.kinds import Path, follow
 from ..state.leaves import StateDict
 from ..state.notes import HOLDERS, OWNERS, STAGES, Notes
 from ..state.outlines import Comparison, Outline, outline_of, scope_of
-from ..state.tree import Path, follow
 from ..state.values import with_values
 from .local_state import LocalState
 

@@ -82,6 +82,15 @@ class Encoded(NamedTuple):
         return pack(self.members(extra_members))
 
 
+class StoredObject(NamedTuple):
+    """An object as a checkpoint holds it, to be copied without a look inside."""
+
+    data: Bytes
+
+    def archive(self) -> list[Bytes]:
+        return [self.data]
+
+
 class _TensorRules:
     """A state may have thousands of small tensors, so each microsecond here adds to the stall."""
 

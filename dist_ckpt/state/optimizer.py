@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 from ..errors import CheckpointLayoutError, CheckpointWarning
+from .kinds import Kind, kind_of, sharded_leaves
 from .leaves import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory, StateDict
-from .tree import Kind, kind_of, sharded_leaves
 
 ShardedParam = ShardedTensor | ShardedTensorFactory
 Param = TypeVar("Param", bound=ShardedParam)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..serialization.fingerprint import fingerprint, fingerprints_by_key
-from .tree import Path, entries
+from .kinds import Path, entries
 
 _DEEPEST = 50
 _DICT, _LIST, _STAGE, _VALUE = range(4)

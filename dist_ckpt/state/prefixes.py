@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import CheckpointLayoutError
+from .kinds import sharded_leaves
 from .leaves import StateDict
-from .tree import sharded_leaves
 
 
 def add_prefix_for_sharding(sharded_state_dict: StateDict, prefix: str) -> None:

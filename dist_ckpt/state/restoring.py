@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .tree import ABSENT, Kind, entries, follow, kind_of, kinds_in
+from .kinds import ABSENT, Kind, entries, follow, kind_of, kinds_in
 
 
 class LiveState(dict[Any, Any]):

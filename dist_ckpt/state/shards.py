@@ -13,8 +13,8 @@ from ..geometry import Box, Shape, flat_range_boxes, within_bounds
 from ..memory import ShardMemory, dtype_name, why_not_dense
 from ..planning.layout import OBJECT, Copies, ShardSpec
 from ..subclasses import PLAIN_TYPES
+from .kinds import Kind, kind_of
 from .leaves import InferredShard, is_main_replica, locate_object, locate_shard
-from .tree import Kind, kind_of
 
 _DECLARED = Copies.DECLARED  # Looking up a member of an enum is slow.
 

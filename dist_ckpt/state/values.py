@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..serialization.limits import MAX_LIST_GAPS
-from .tree import ABSENT, Path, follow
+from .kinds import ABSENT, Path, follow
 
 
 def with_values(root: Any, values: Mapping[Path, Any]) -> Any:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_ckpt import CheckpointLayoutError
+from dist_ckpt.state.kinds import key_of
 from dist_ckpt.state.notes import BY_TENSOR, SHARD_MARK, STAGES, SUBCLASSES, TIES, Notes
-from dist_ckpt.state.tree import key_of
 
 from .selection import Filter
 from .source import Source

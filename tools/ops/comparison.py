@@ -12,8 +12,8 @@ import torch
 
 from dist_ckpt import CheckpointingException
 from dist_ckpt.memory import dtype_name, same_bits
+from dist_ckpt.state.kinds import key_of
 from dist_ckpt.state.notes import STAGES
-from dist_ckpt.state.tree import key_of
 from dist_ckpt.storage.location import Location, StorageOptions
 
 from .locations import resolve

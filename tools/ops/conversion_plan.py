@@ -11,7 +11,7 @@ import torch
 
 from dist_ckpt import CheckpointingException
 from dist_ckpt.memory import copy_values, dtype_name, find_dtype, tensor_bytes
-from dist_ckpt.state.tree import ABSENT, follow
+from dist_ckpt.state.kinds import ABSENT, follow
 
 from .carried_notes import CarriedNotes
 from .nested_paths import put, renamed_path, replaced

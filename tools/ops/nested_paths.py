@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dist_ckpt import CheckpointLayoutError
-from dist_ckpt.state.tree import ABSENT, Path
+from dist_ckpt.state.kinds import ABSENT, Path
 
 _LONGEST_LIST = 1 << 24
 

@@ -24,8 +24,8 @@ from dist_ckpt import (
 )
 from dist_ckpt.memory import can_cast, find_dtype
 from dist_ckpt.memory import dtype_name as dtype_name
+from dist_ckpt.state.kinds import key_of
 from dist_ckpt.state.notes import Notes
-from dist_ckpt.state.tree import key_of
 from dist_ckpt.storage.location import StorageOptions
 
 from .locations import is_remote
