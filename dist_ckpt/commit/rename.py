@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable
 
 from ..errors import CheckpointingException, CheckpointStorageError
 from ..storage.store import Bytes, Checksum, FileWriter, Store, read_pieces
-from .garbage import delete_saves as delete_saves
-from .garbage import is_link as is_link
 from .record import (
     CLAIM,
     COMMON_PT,

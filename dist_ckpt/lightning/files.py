@@ -9,8 +9,8 @@ from pathlib import Path
 from fsspec.core import url_to_fs
 
 from ..api.local import check_is_distributed_checkpoint, guard_location
+from ..commit.garbage import delete_saves, is_link
 from ..commit.record import DCP_METADATA, current_record, folder_time, save_folders
-from ..commit.rename import delete_saves, is_link
 from ..errors import CheckpointingException, CheckpointStorageError
 from ..reporting import log
 from ..storage.location import StorageOptions, open_store
@@ -96,7 +96,7 @@ def delete(path: str, options: StorageOptions) -> None:
     def work() -> None:
         if is_link(store, name) or store.size(name) is not None:
             store.delete_file(name)
-        elif _holds_our_save(store.within(name)) or not store.list(name):
+        elif _holds_our_save(store.child(name)) or not store.list(name):
             delete_saves(store, name)
         else:
             log.warning("%s stays, since dist_ckpt did not write it", store.path(name))

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..commit.rename import write_common
-from ..concurrency import run_together
 from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk, WriteJob
 from ..serialization.packing import Members, rough_size, write_archive
 from ..storage.guard import StallGuard
+from ..storage.prefetch import overlap_round_trips
 from ..storage.store import Checksum
 
 
@@ -32,7 +32,7 @@ class RankWrite:
 
     def write(self, guard: StallGuard, cancelled: Callable[[], bool] = bool) -> WriteReceipt:
         """Returns once the share is durable."""
-        store = guard.store.within(self.folder)
+        store = guard.store.child(self.folder)
         fill = partial(write_archive, members=self.common)
         common = partial(write_common, store, fill, rough_size(self.common))
 
@@ -40,8 +40,7 @@ class RankWrite:
             job = WriteJob(store, self.rank, self.tensors, self.objects, self.note, guard.timeout)
             if not self.common:
                 return WriteReceipt(self.strategy.write(job), None)
-            if store.is_remote:  # It spares a round trip.
-                return WriteReceipt(*run_together(partial(self.strategy.write, job), common))
-            return WriteReceipt(self.strategy.write(job), common())
+            shards = partial(self.strategy.write, job)
+            return WriteReceipt(*overlap_round_trips(store, shards, common))
 
         return guard.run(work, cancelled)

@@ -91,8 +91,6 @@ class GuardedStore(ChildStore):
     def child(self, folder: str) -> GuardedStore:
         return GuardedStore(self._store, self._guard, self._name(folder))
 
-    within = child
-
     def as_file(self) -> tuple[GuardedStore, str] | None:
         """If the location is a file: the folder that holds it, and its name there."""
         if self._folder or (parent := self._store.parent()) is None:

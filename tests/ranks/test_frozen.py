@@ -1,4 +1,4 @@
-"""Checkpoints that the first release wrote still open, whole."""
+"""Checkpoints that earlier releases wrote still open, whole."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from tests.support.lightning_support import assert_same, fit
 DATA = Path(__file__).parents[1] / "data"
 
 
-@pytest.mark.parametrize("name", ["run/step-1", "run/step-2", "nested", "lightning"])
+@pytest.mark.parametrize("name", ["run/step-1", "run/step-2", "nested", "notes", "lightning"])
 def test_each_verifies(name):
     assert verify(DATA / f"format_1_{name}", finite=True).ok
 
@@ -52,6 +52,21 @@ def load_nested(rank, size):
 @pytest.mark.parametrize("size", [2, 3])
 def test_dtensors_nested_in_plain_dicts(ranks, size):
     ranks(size).run(load_nested, size)
+
+
+def load_noted(rank):
+    state, expected = frozen.noted_state(rank, 0), frozen.noted_state(rank, 3)
+    loaded = dist_ckpt.load(state, DATA / "format_1_notes", strict="raise_all")
+    assert_same(dict(state["model"].named_parameters()), dict(expected["model"].named_parameters()))
+    assert_same(loaded["table"], expected["table"])
+    coded = state["model"]["head"].coded
+    return coded.codes.flatten().tolist(), coded.scale, loaded.get("only_here")
+
+
+def test_ties_subclasses_and_keys_of_one_rank(ranks):
+    first, second = ranks(2).run(load_noted)
+    assert first[:2] == second[:2] == (list(range(3, 11)), 1.5)
+    assert second[2] == 3
 
 
 def test_a_lightning_checkpoint():

@@ -10,6 +10,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
 from dist_ckpt import PerRank
+from tests.support.subclasses import Flattening
 
 
 def ramp(shape, start):
@@ -70,6 +71,17 @@ def nested_state(mesh, start):
         "list": [spread(7, Replicate()), {"w": weight, "plain": ramp((3,), start)}],
         "optimizer": optimizer,
     }
+
+
+def noted_state(rank, start):
+    """What needs notes: a tie, a subclass, a key of one rank."""
+    model = network()
+    model["head"].register_buffer("coded", Flattening(ramp((2, 4), start).mul(8).char(), start / 2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for number, parameter in enumerate(model.parameters()):
+        parameter.detach().copy_(ramp(parameter.shape, start * (1 + number)))
+    state = {"model": model, "optimizer": optimizer, "table": ramp((40, 8), start)}
+    return state | ({"only_here": start} if rank == 1 else {})
 
 
 class Module(pl.LightningModule):
