@@ -157,7 +157,8 @@ def async_save(
     writers, persistent = group.part(_SharedWriters), bool(persistent)
     if persistent not in writers:
         writer = writers.setdefault(persistent, FileSystemAsyncWriter(persistent=persistent))
-        runtime.when_collected(group, writer.close)  # A pending save keeps its group alive.
+        # A pending save keeps its group alive.
+        runtime.when_collected(group, writer._queue.wind_down)
     return writers[persistent].save(
         sharded_state_dict, checkpoint_dir, strategy=strategy, **options
     )

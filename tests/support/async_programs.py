@@ -23,8 +23,8 @@ import torch.distributed as dist
 
 import dist_ckpt
 from dist_ckpt import AsyncCallsQueue, AsyncRequest, FileSystemAsyncWriter, ShardedTensor
-from dist_ckpt.background import job as call
-from dist_ckpt.distributed import completion as progress
+from dist_ckpt.background import job
+from dist_ckpt.distributed import completion
 from dist_ckpt.testing.samples import model_state
 from tests.support.async_support import (
     DEADLINE,
@@ -214,7 +214,7 @@ def all_ranks_end(persistent, ending):
 
 
 def one_rank_raises(persistent, culprit):
-    call.EXIT_GRACE_SECONDS = 0.5
+    job.EXIT_GRACE_SECONDS = 0.5
     start_save(persistent)
     if dist.get_rank() == culprit:
         raise ZeroDivisionError("the original")
@@ -222,13 +222,13 @@ def one_rank_raises(persistent, culprit):
 
 
 def slow_first_rank():
-    call.EXIT_GRACE_SECONDS = progress.SILENCE_SECONDS = 2
+    job.EXIT_GRACE_SECONDS = completion.SILENCE_SECONDS = 2
     start_save(False, {0: lambda: time.sleep(2.5)})
 
 
 def frozen_rank():
     """To the other rank, this is like a host that has vanished."""
-    progress.SILENCE_SECONDS = 0.5
+    completion.SILENCE_SECONDS = 0.5
     start_save(False, {1: GATE.wait})
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -240,6 +240,7 @@ def group_is_destroyed():
     before = len(workers())
     dist.destroy_process_group()
     gc.collect()
+    until(lambda: not workers() and not buffers())
     report(workers=[before, len(workers())], buffers=len(buffers()))
 
 
