@@ -26,7 +26,7 @@ from ..plugins.views import View
 from ..reporting import log
 from ..serialization.archive import HEADER_BYTES, PICKLE, Archive, Member
 from ..serialization.decoding import Decoder, unpickle, unpickle_skeleton
-from ..serialization.nesting import find_tensors, storages_within
+from ..serialization.nesting import find_tensors, placeholders_within, storages_within
 from ..serialization.references import TensorRef
 from ..state.kinds import Path, follow
 from ..state.notes import NOTES, Notes
@@ -43,12 +43,16 @@ _ORDINARY = (dict, OrderedDict, defaultdict, list, tuple)
 Value = TypeVar("Value")
 
 
+def _cache_name(method: str) -> str:
+    return f"_cached_{method}"
+
+
 def _once(method: Callable[[Any], Value]) -> Callable[[Any], Value]:
     """Unlike `cached_property`, it has no lock by which one stalled read could stop all files."""
 
     @wraps(method)
     def cached(self: Any) -> Value:
-        if (name := f"_cached_{method.__name__}") not in vars(self):
+        if (name := _cache_name(method.__name__)) not in vars(self):
             setattr(self, name, method(self))
         value: Value = getattr(self, name)
         return value
@@ -110,7 +114,12 @@ class CommonFile:
         if skipped:
             plain = [self.tensors[key] for key in skipped]
             rest = with_values(self._skeleton[0], {tensor.path: None for tensor in plain})
-            unread = {tensor.reference.storage.key for tensor in plain} - storages_within(rest)
+            needed = storages_within(rest)
+            if not needed and not placeholders_within(rest):
+                # Unpickling again would give the same. The caller may change it, so it is not kept.
+                vars(self).pop(_cache_name("_skeleton"), None)
+                return rest
+            unread = {tensor.reference.storage.key for tensor in plain} - needed
         job = ReadJob([], [], decoder.verify, DEFAULT_MEMORY_BUDGET)
 
         @cache
