@@ -1,4 +1,4 @@
-"""Keeps the credentials in URLs and options out of every message."""
+"""Finds the path in a URL, and keeps the credentials in URLs and options out of every message."""
 
 from __future__ import annotations
 
@@ -16,6 +16,26 @@ _TOKEN_AS_USER = re.compile(r"(https?://)([^/@\s]+)@")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?([^\s'\"]+)")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection_string", re.I)
 _SHORTEST_SECRET = 4  # Hiding anything shorter would garble the message.
+# The caches at the start of a chain have no path of their own. Few schemes have a query.
+_AROUND_PATH = re.compile(
+    r"(?P<caches>(?:(?:simplecache|filecache|blockcache|cached)(?:://)?::)*)"
+    r"(?P<scheme>(?P<has_query>https?|hdfs)|[^:/]+)(?:://|(?=::))"
+    r"(?P<path>.*?)(?P<rest>(?:::.*|(?(has_query)\?.*|))?)",
+    re.DOTALL,
+)
+
+
+def url_below(address: str, name: str) -> str:
+    """The address of `name` in the folder at `address`, which is a path or any URL."""
+    start, path, end = _split(address)
+    return f"{start}{path.rstrip('/')}{'/' if path else ''}{name}{end}" if name else address
+
+
+def _split(address: str) -> tuple[str, str, str]:
+    """What comes before the path; the path, with any host; a query, or the rest of a chain."""
+    if "://" in address and (url := _AROUND_PATH.fullmatch(address)):
+        return f"{url['caches']}{url['scheme']}://", url["path"], url["rest"]
+    return "", address, ""
 
 
 def redact_url(location: object) -> str:

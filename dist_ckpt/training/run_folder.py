@@ -24,6 +24,7 @@ from ..errors import (
 from ..loading.discover import locate
 from ..storage.guard import GuardedStore, StallGuard
 from ..storage.location import Location, StorageOptions, open_store
+from ..storage.urls import url_below
 
 _STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
 _MOST_OTHER_FOLDERS = 50
@@ -89,10 +90,10 @@ class RunFolder:
 
     def __init__(self, root: Location, *, storage_options: StorageOptions = None) -> None:
         self._options = storage_options
-        self._root = open_store(root, storage_options).address().rstrip("/")
+        self._root = open_store(root, storage_options).address()
 
     def location(self, step: int) -> str:
-        return f"{self._root}/step-{step}"
+        return url_below(self._root, f"step-{step}")
 
     def scan(self) -> list[SavedStep]:
         """Every step's folder, in the order of the steps. It reads only commit records."""
@@ -148,7 +149,7 @@ class RunFolder:
             guard.store.path(name)
             for name in ["", *names[-_MOST_OTHER_FOLDERS:]]
             if check_is_distributed_checkpoint(
-                f"{self._root}/{name}", storage_options=self._options
+                url_below(self._root, name), storage_options=self._options
             )
         ]
 

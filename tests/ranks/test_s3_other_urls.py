@@ -16,7 +16,7 @@ from s3fs import S3FileSystem
 import dist_ckpt
 from dist_ckpt import CheckpointNotFoundError, CheckpointStorageError
 from dist_ckpt.storage.location import open_store
-from dist_ckpt.storage.urls import redact_url
+from dist_ckpt.storage.urls import redact_url, url_below
 from tests.support.helpers import stored_step
 from tests.support.ranks import free_port
 from tests.support.s3_states import is_tidy, save_at, step_at
@@ -183,3 +183,23 @@ def test_http_failures_give_their_cause_and_no_secret(web):
 )
 def test_what_is_shown_of_a_url(url, expected):
     assert redact_url(url) == (expected or url)
+
+
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [
+        ("/", "/x"),
+        ("/disk/a::b?", "/disk/a::b?/x"),
+        ("memory://", "memory://x"),
+        ("s3://bucket/why?/", "s3://bucket/why?/x"),
+        ("https://host/run/?sig=a/", "https://host/run/x?sig=a/"),
+        ("simplecache::https://host/run?sig=1", "simplecache::https://host/run/x?sig=1"),
+        ("filecache://::s3://bucket/run", "filecache://::s3://bucket/run/x"),
+        ("zip://run::/all.zip", "zip://run/x::/all.zip"),
+        ("zip://::file:///all.zip", "zip://x::file:///all.zip"),
+        ("zip::https://host/all.zip?sig=1", "zip://x::https://host/all.zip?sig=1"),
+        ("simplecache::zip://run::s3://b/all.zip", "simplecache::zip://run/x::s3://b/all.zip"),
+    ],
+)
+def test_a_name_goes_into_the_path_of_a_url(address, expected):
+    assert url_below(address, "x") == expected

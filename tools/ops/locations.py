@@ -14,6 +14,7 @@ from dist_ckpt import (
     open_store,
 )
 from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.urls import url_below
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 
@@ -30,7 +31,7 @@ def resolve(location: Location, storage_options: StorageOptions) -> tuple[str, l
         name, reason = f"step-{step}", "the newest checkpoint of the run"
     else:
         return store.address(), []
-    return _below(store.address(), name), [f"Using {store.path(name)}, {reason}"]
+    return url_below(store.address(), name), [f"Using {store.path(name)}, {reason}"]
 
 
 def _newest_step(store: Store, storage_options: StorageOptions) -> int | None:
@@ -61,11 +62,6 @@ def _tracked_folder(store: Store) -> str:
             "give the folder of one checkpoint"
         )
     return name
-
-
-def _below(address: str, name: str) -> str:
-    folder, mark, query = address.partition("?") if is_remote(address) else (address, "", "")
-    return f"{folder.rstrip('/')}/{name}{mark}{query}"
 
 
 def is_remote(path: str) -> bool:
