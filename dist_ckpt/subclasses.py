@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .compat import DISABLED_TORCH_FUNCTION
 from .errors import CheckpointLayoutError, describe
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -30,8 +31,8 @@ def plain_view(tensor: torch.Tensor) -> torch.Tensor | None:
     if hasattr(kind, "trigger_wait"):  # The result of a collective that may still be running.
         return plain_view(tensor.trigger_wait())  # type: ignore[attr-defined]
     own = (vars(base) for base in kind.__mro__ if base not in PLAIN_TYPES)
-    disabled = torch._C._disabled_torch_function_impl
-    if all(members.get(hook, disabled) is disabled for members in own for hook in _HOOKS):
+    hooks = (members[hook] for members in own for hook in _HOOKS if hook in members)
+    if all(hook is DISABLED_TORCH_FUNCTION for hook in hooks):
         return tensor.detach().as_subclass(torch.Tensor)
     if not has_inner_tensors(tensor):
         return None

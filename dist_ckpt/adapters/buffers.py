@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
+from ..compat import write_count
 from ..errors import abridge
 from ..memory import dtype_name, tensor_bytes, why_not_dense
 from ..serialization.fingerprint import digest
@@ -78,7 +79,7 @@ def _was_written(tensor: torch.Tensor) -> bool:
     local = local_part(tensor)
     if type(local) not in PLAIN_TYPES or local.is_inference() or not local.numel():
         return True
-    return bool(local._version or tensor._version)
+    return bool(write_count(local) or write_count(tensor))
 
 
 def _form(buffer: torch.Tensor) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..compat import spread_like
 from ..errors import CheckpointLayoutError, abridge, describe
 from ..geometry import Box, Shape, row_major_strides
 from ..memory import dtype_named
@@ -26,7 +27,7 @@ from ..subclasses import (
 from .blocks import can_be_joined, inner_box, inner_placed, shard_key
 from .contexts import stored_context
 from .load_context import LoadContext, Unread
-from .placed import Placed, own_shards, place, spread_like
+from .placed import Placed, own_shards, place
 
 _SAME_LAYOUT = "load it under the layout that saved it"
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..compat import PARAMETER_MARK
 from ..errors import CheckpointLayoutError
 from ..planning.layout import Copies
 from ..state.kinds import (
@@ -278,10 +279,9 @@ def _optimizers_of(scheduler: Any, held: list[Any]) -> list[Any]:
 
 def _has_own_attributes(tensor: Any) -> bool:
     """Whether a subclass with ordinary storage has more to it than its values."""
-    is_ordinary = isinstance(tensor, torch.Tensor) and not has_inner_tensors(tensor)
-    return (
-        is_ordinary and bool(vars(tensor).keys() - {"_is_param"}) and plain_view(tensor) is not None
-    )
+    if not isinstance(tensor, torch.Tensor) or has_inner_tensors(tensor):
+        return False
+    return bool(vars(tensor).keys() - {PARAMETER_MARK}) and plain_view(tensor) is not None
 
 
 def _is_fresh_state_dict(value: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..compat import loading_functions
 from ..errors import CheckpointLayoutError, abridge
 from ..memory import copy_values
 from ..subclasses import flatten, has_inner_tensors, memory_of, settings_of
@@ -44,8 +45,7 @@ def load_module(
 
 
 def customizes_loading(module: nn.Module) -> bool:
-    hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    functions = [*hooks, module._load_from_state_dict, module.load_state_dict]
+    functions = loading_functions(module)
     return any(not str(getattr(f, "__module__", "")).startswith(_STOCK) for f in functions)
 
 

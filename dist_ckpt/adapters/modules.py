@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from ..compat import non_persistent_buffers
 from ..errors import CheckpointLayoutError
 from ..memory import same_bits
 from ..planning.layout import Copies
@@ -226,8 +227,7 @@ class ModuleAdapter(NameTable):
         return {
             self._prefix + self.clean(f"{prefix}.{name}".lstrip(".")): buffer
             for prefix, member in self._members.items()
-            for name in member._non_persistent_buffers_set
-            if (buffer := member._buffers.get(name)) is not None
+            for name, buffer in non_persistent_buffers(member)
         }
 
     @cached_property

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..compat import write_count
 from ..runtime import runtime
 from ..serialization.fingerprint import fingerprint
 from ..state.kinds import Kind, entries, is_dtensor, kind_of
@@ -60,7 +61,7 @@ def untouched_state(optimizer: Any, now_stale: Collection[int]) -> tuple[set[int
 def _versions(value: Any) -> object:
     """All ranks run the same code, so updates that show in one rank's versions show in all."""
     if isinstance(value, torch.Tensor):
-        return id(value), value.is_inference() or value._version
+        return id(value), value.is_inference() or write_count(value)
     if kind_of(value) is Kind.CONTAINER:
         return [_versions(child) for _, child in entries(value)]
     return fingerprint(value)

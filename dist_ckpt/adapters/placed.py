@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..compat import local_tensor, spread_like
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, Shape
 from ..memory import copy_values
@@ -59,8 +60,7 @@ class Placed(NamedTuple):
 
 
 def local_part(tensor: Any) -> Any:
-    """Not through `to_local`, which takes a view that a subclass may not give."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 def place(key: str, tensor: Any, copies: Copies) -> Placed:
@@ -144,11 +144,3 @@ def sharded_like(like: Any, whole: Any) -> Any:
             local[piece.local], whole.detach()[piece.box.slices_in(Box.whole(placed.shape))]
         )
     return spread_like(like, local)
-
-
-def spread_like(like: Any, local: torch.Tensor) -> Any:
-    """A DTensor that holds `local` itself. `from_local` takes a view, which a subclass may copy."""
-    blank = torch.empty((), dtype=local.dtype, device=like.device_mesh.device_type)
-    layout = blank.expand(local.shape), like.device_mesh, like.placements
-    spec = type(like).from_local(*layout, shape=like.shape, stride=like.stride())._spec
-    return type(like)(local, spec, requires_grad=False)

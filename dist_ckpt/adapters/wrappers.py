@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..compat import LAST_RATES, takes_hooks
 from ..errors import CheckpointLayoutError
 from ..state.kinds import Path, mapped
 from .parameters import is_standard, is_zero_redundancy, tensors_of
@@ -36,8 +37,7 @@ def unwrap(key: str, wrapper: Any) -> Wrapped:
         asked.append((optimizer, state["param_groups"]))
 
     with ExitStack() as hooks:
-        # A subclass that wraps another optimizer may have skipped the constructor.
-        for optimizer in (o for o in held if hasattr(o, "_optimizer_state_dict_post_hooks")):
+        for optimizer in filter(takes_hooks, held):
             hooks.enter_context(optimizer.register_state_dict_post_hook(note))
         try:
             state = wrapper.state_dict()
@@ -51,7 +51,9 @@ def unwrap(key: str, wrapper: Any) -> Wrapped:
     wrapped = Wrapped(state, {}, {}, held, [m for m in members if isinstance(m, nn.Module)])
     if held and not asked and held[0] is not wrapper and _sets_rates(wrapper):
         return wrapped._replace(schedulers={(): wrapper})
-    rates = {id(m._last_lr): m for m in members if "_last_lr" in getattr(m, "__dict__", ())}
+    rates = {
+        id(vars(m)[LAST_RATES]): m for m in members if LAST_RATES in getattr(m, "__dict__", ())
+    }
 
     def look(value: Any, path: Path) -> Any:
         if is_standard(value):
@@ -66,8 +68,8 @@ def unwrap(key: str, wrapper: Any) -> Wrapped:
             elif not path and fits(wrapper, value):
                 wrapped.optimizers[path] = wrapper
             return None
-        if path and isinstance(value, dict) and id(value.get("_last_lr")) in rates:
-            wrapped.schedulers[path] = rates[id(value["_last_lr"])]
+        if path and isinstance(value, dict) and id(value.get(LAST_RATES)) in rates:
+            wrapped.schedulers[path] = rates[id(value[LAST_RATES])]
             return None
         return value if len(path) < _DEEPEST else None
 

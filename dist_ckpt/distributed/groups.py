@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..compat import group_store
 from ..errors import CheckpointingException
 from ..runtime import Parts, runtime
 from .communicator import Communicator, LocalCommunicator, StoreCommunicator
@@ -46,12 +47,6 @@ def group_for(process_group: dist.ProcessGroup | None) -> Group:
     if member_of.size() == 1:
         return groups.alone
     if member_of not in groups.known:
-        shared = StoreCommunicator(_store_of(member_of), member_of.rank(), member_of.size())
+        shared = StoreCommunicator(group_store(member_of), member_of.rank(), member_of.size())
         groups.known.setdefault(member_of, Group(shared))
     return groups.known[member_of]
-
-
-def _store_of(group: dist.ProcessGroup) -> Any:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    return dist.distributed_c10d._get_process_group_store(group)  # Older torch has no public way.

@@ -14,6 +14,7 @@ from ..adapters.load_context import REFERENCE
 from ..adapters.modules import is_plain, without_wrapper_attributes
 from ..adapters.parameters import is_zero_redundancy
 from ..adapters.wrappers import fits
+from ..compat import LAYER_VERSIONS
 from ..errors import CheckpointingException
 from ..planning.layout import Copies
 from ..serialization.encoding import encode
@@ -53,7 +54,7 @@ def sharded_state(
 
     def expand_weights(weights: dict[str, Any], adapters: SaveAdapters, path: Path) -> Expansion:
         # Without the module there is nothing else to tell its layers which form their state has.
-        for name, version in (getattr(checkpoint[WEIGHTS], "_metadata", None) or {}).items():
+        for name, version in (getattr(checkpoint[WEIGHTS], LAYER_VERSIONS, None) or {}).items():
             adapters.recording.notes[VERSIONS][without_wrapper_attributes(name)] = version
         adapter = adapters.module(owner, path)
         return Expansion(adapter.for_saving(adapters.recording, weights, keep_replicators=True))

@@ -22,6 +22,7 @@ from ..adapters.placed import local_part, sharded_like
 from ..adapters.schedulers import fitted_state
 from ..adapters.stored_optimizer import StageValue, by_label, stage_values, stored_optimizer
 from ..api.opened import OpenCheckpoint
+from ..compat import LAYER_VERSIONS
 from ..errors import CheckpointLayoutError, abridge
 from ..loading.own_values import entries_of_others, without_entries
 from ..memory import dtype_name, same_bits
@@ -61,11 +62,13 @@ class Restoration:
             weights = self._weights(rest, in_place)
             if weights or WEIGHTS in checkpoint:
                 wrapped = dict(zip(self._live, live, strict=True))
-                own: Any = OrderedDict((wrapped.get(n, n), v) for n, v in weights.items())
-                versions = getattr(live, "_metadata", None)
+                checkpoint[WEIGHTS] = OrderedDict(
+                    (wrapped.get(n, n), v) for n, v in weights.items()
+                )
+                versions = getattr(live, LAYER_VERSIONS, None)
                 if module is None:
                     versions = stored.notes.get(VERSIONS)
-                checkpoint[WEIGHTS], own._metadata = own, versions
+                setattr(checkpoint[WEIGHTS], LAYER_VERSIONS, versions)
         states = {
             (OPTIMIZERS, position): stored_optimizer(stored, (OPTIMIZERS, position))
             for position, state in enumerate(checkpoint.get(OPTIMIZERS) or ())
@@ -245,7 +248,7 @@ def restore_weights(module: nn.Module, weights: Mapping[str, Any], *, strict: bo
     live = module.state_dict()
     wrapped = {without_wrapper_attributes(name): name for name in live}
     fitted: Any = OrderedDict()
-    fitted._metadata = getattr(weights, "_metadata", None)
+    setattr(fitted, LAYER_VERSIONS, getattr(weights, LAYER_VERSIONS, None))
     for stored, value in weights.items():
         name = wrapped.get(without_wrapper_attributes(stored), stored)
         fitted[name] = sharded_like(live.get(name), value)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import compat
 from ..errors import CheckpointingException, abridge, describe
 from ..geometry import Box, Shape, row_major_strides
 from ..memory import (
@@ -118,17 +119,17 @@ class _TensorRules:
         if kind is torch.nn.Parameter:
             args: tuple[Any, ...] = (obj.detach(), obj.requires_grad, _NO_HOOKS)
             if vars(obj):
-                return torch._utils._rebuild_parameter_with_state, (*args, vars(obj))
-            return torch._utils._rebuild_parameter, args
+                return compat.rebuild_parameter_with_state, (*args, vars(obj))
+            return compat.rebuild_parameter, args
         (shape, strides), dtype = _dense_layout(obj.shape), obj.dtype
         values = obj
         if not obj.is_contiguous() and (order := axes_in_memory(obj)):
             values, strides = obj.detach().permute(order), obj.stride()  # It stays transposed.
         storage = self._storage(values, shape if values is obj else tuple(values.shape), dtype)
-        rebuild = torch._utils._rebuild_tensor_v3
+        rebuild = compat.rebuild_tensor_v3
         args = (storage, 0, shape, strides, obj.requires_grad, _NO_HOOKS, dtype)
         if vars(obj):
-            return torch._tensor._rebuild_from_type_v2, (rebuild, torch.Tensor, args, vars(obj))
+            return compat.rebuild_from_type, (rebuild, torch.Tensor, args, vars(obj))
         return rebuild, args
 
     def _storage(self, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype) -> TensorBytes:

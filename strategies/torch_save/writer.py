@@ -1,7 +1,4 @@
-"""Lays out one file as `torch.save` would, without having its tensors in memory.
-
-The private torch functions named here are part of that file format.
-"""
+"""Lays out one file as `torch.save` would, without having its tensors in memory."""
 
 from __future__ import annotations
 
@@ -15,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dist_ckpt.compat import rebuild_tensor_v2, rebuild_tensor_v3
 from dist_ckpt.geometry import Shape, row_major_strides
 from dist_ckpt.serialization.allowlist import STORAGE_TYPES
 from dist_ckpt.serialization.archive import PICKLE
@@ -89,5 +87,5 @@ class _PortablePickler(_RestoringPickler):
         hooks: OrderedDict[str, Any] = OrderedDict()
         args = (storage, 0, shape, row_major_strides(shape), False, hooks)
         if dtype in _PORTABLE:
-            return torch._utils._rebuild_tensor_v2, args
-        return torch._utils._rebuild_tensor_v3, (*args, dtype)
+            return rebuild_tensor_v2, args
+        return rebuild_tensor_v3, (*args, dtype)

@@ -28,7 +28,8 @@ FOLDERS = {
     "tools": "dist_ckpt/tools",
 }
 LAYERS = [
-    *("geometry", "errors", "runtime", "concurrency", "reporting", "subclasses", "memory"),
+    *("geometry", "errors", "runtime", "concurrency", "reporting"),
+    *("compat", "subclasses", "memory"),
     *("planning", "distributed", "storage", "commit", "serialization", "state", "plugins"),
     *("adapters", "loading", "background", "saving", "api", "training", "dist_checkpointing"),
     *("__init__", "testing", "lightning", "strategies", "tools"),
@@ -65,6 +66,14 @@ def test_imports_run_one_way_and_the_command_line_uses_only_the_operations():
                 assert target == "tools" and rest[0] in ("cli", "ops"), (file, target)
             if installed.parts[1:3] == ("tools", "ops"):
                 assert [target, *rest[:1]] != ["tools", "cli"], file
+
+
+def test_private_torch_functions_are_named_only_in_compat():
+    for file, installed in modules():
+        nodes = ast.walk(ast.parse(file.read_text()))
+        names = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
+        private = [name for name in names if re.match(r"(torch|dist|nn)(\.\w+)*\._[^_]", name)]
+        assert bool(private) == (installed.name == "compat.py"), (file, private)
 
 
 def test_the_api_page_lists_every_public_name():
