@@ -35,7 +35,7 @@ def _open_remote(url: str, scheme: str, options: Mapping[str, Any]) -> Store:
             f"storage_options must be a dict, not a {type(options).__name__}"
         )
     try:
-        if scheme in ("s3", "s3a") and "::" not in url:
+        if scheme in ("s3", "s3a"):
             from .s3.store import S3Store
 
             return S3Store(url, options)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 # A password may hold "/" and "@". Digits after the colon are a port, but a bucket has none.
 LOGIN = re.compile(
-    r"(?:(?<=s3://)|(?<=s3a://)|(?<=://)(?![^/:]*:\d*/))"
+    r"(?:(?<=s3://)|(?<=s3a://)|(?<=://)(?![^/:]*:\d*/))(?!arn:aws)"
     r"([^/:\s]*):((?:(?!://)[^@\s])*(?:@[^/@\s]*)*)@"
 )
 _TOKEN_AS_USER = re.compile(r"(https?://)([^/@\s]+)@")
@@ -17,10 +17,11 @@ _QUERY = re.compile(r"(https?://[^?\s]*)\?([^\s'\"]+)")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection_string", re.I)
 _SHORTEST_SECRET = 4  # Hiding anything shorter would garble the message.
 # The caches at the start of a chain have no path of their own. Few schemes have a query.
+# The "::" of an ARN without a region begins no link.
 _AROUND_PATH = re.compile(
     r"(?P<caches>(?:(?:simplecache|filecache|blockcache|cached)(?:://)?::)*)"
     r"(?P<scheme>(?P<has_query>https?|hdfs)|[^:/]+)(?:://|(?=::))"
-    r"(?P<path>.*?)(?P<rest>(?:::.*|(?(has_query)\?.*|))?)",
+    r"(?P<path>(?:(?:[^/]*@)?arn:aws[^/]*)?.*?)(?P<rest>(?:::.*|(?(has_query)\?.*|))?)",
     re.DOTALL,
 )
 

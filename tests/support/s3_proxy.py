@@ -13,6 +13,7 @@ import pytest
 # What a rule may return. With None the request passes, and with a `Reply` it gets that answer.
 CUT_REQUEST = "close the connection in the middle of the request's body"
 CUT_REPLY = "close the connection in the middle of the reply's body"
+FLIP_BIT = "change a bit of the request's body"
 LOSE_REPLY = "pass the request on, and close the connection without a reply"
 
 
@@ -104,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif isinstance(fate, Reply):
             self.answer(fate.status, [("Content-Length", len(fate.body))], fate.body.encode())
         else:
-            self.pass_on(body, fate)
+            self.pass_on(body[:-1] + bytes([body[-1] ^ 1]) if fate == FLIP_BIT else body, fate)
 
     def pass_on(self, body, fate):
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream, timeout=60)

@@ -11,7 +11,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -24,6 +24,7 @@ from urllib3.exceptions import HTTPError
 from ...errors import CheckpointingException
 from ...runtime import runtime
 from ..remote import PASSING_STATUSES, Failure
+from ..store import Bytes
 from .parts import Body
 
 Reply = dict[str, Any]
@@ -52,19 +53,28 @@ _CONFIG = {
     "connect_timeout": 5,
     "read_timeout": 30,
     "max_pool_connections": 256,
-    # Not every server knows the newer checksums. The signature covers each body in any case.
+    # Not every server knows the newer checksums, so a body gets an MD5 unless one is asked for.
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
+    "s3": {"payload_signing_enabled": False},  # The signature covers that checksum.
 }
 _PASSING_CODES = {
     *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
-    *("SlowDown", "InternalError", "OperationAborted", "ConditionalRequestConflict"),
+    *("InternalError", "OperationAborted", "ConditionalRequestConflict"),
+    *("RequestTimeoutException", "PriorRequestNotComplete", "IDPCommunicationError"),
+    # Throttling, which often has the status 400 or 403. It may be that of KMS or STS.
+    *("SlowDown", "Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled"),
+    *("RequestThrottledException", "TooManyRequestsException", "RequestLimitExceeded"),
+    *("BandwidthLimitExceeded", "LimitExceededException", "TransactionInProgressException"),
+    *("ProvisionedThroughputExceededException", "EC2ThrottledException", "KMS.ThrottlingException"),
 }
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired"}
-_BROKEN_CONNECTION = (
+_PASSING_ERRORS = (
+    *(exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError),
     *(exceptions.HTTPClientError, exceptions.IncompleteReadError),
     *(ResponseParserError, HTTPError, ConnectionError, TimeoutError),
 )
+_STILL_EXPIRED = "refreshed credentials are still expired"  # botocore raises a bare RuntimeError.
 # Calls in quick succession share connections, and later ones see renewed credential files.
 _CLIENT_SECONDS = 60
 
@@ -74,6 +84,7 @@ class _Clients:
 
     def __init__(self) -> None:
         self.by_identity: dict[str, tuple[float, Any]] = {}
+        self.had_credentials: set[str] = set()
         self.lock = threading.Lock()
 
 
@@ -87,22 +98,33 @@ class Bucket:
                 f"{', '.join(sorted(_OPTIONS))}. The region goes in client_kwargs, as region_name"
             )
         self.name, self._options = name, options
+        self.is_directory = name.endswith(("--x-s3", "--xa-s3"))  # The second is an access point's.
         self._client: Any = None
-        self._process = 0
+        self._process, self._identity = 0, ""
 
     def send(self, method: str, expected: Collection[str] = (), **fields: Any) -> Reply:
         """An error whose code is `expected` gives the reply {"Refused": code}."""
         if self._process != os.getpid():
+            self._identity = _identity(self._options)
             self._client, self._process = client_for(self._options), os.getpid()
-        client = self._client
-        reply = self._send(client, method, {*expected, *_EXPIRED_CODES}, fields)
+        client, had_credentials = self._client, runtime.part(_Clients).had_credentials
+        try:
+            reply = self._send(client, method, {*expected, *_EXPIRED_CODES}, fields)
+        except exceptions.NoCredentialsError as error:
+            # A client looks only once, and takes a busy metadata service for the lack of one.
+            self._client = client_for(self._options, expired=client)
+            if self._identity in had_credentials:
+                raise exceptions.MetadataRetrievalError(error_msg=error) from error
+            raise
+        had_credentials.add(self._identity)
         if reply.get("Refused") not in _EXPIRED_CODES:
             return reply
         self._client = client_for(self._options, expired=client)
         return self._send(self._client, method, expected, fields)
 
     def _send(self, client: Any, method: str, expected: Collection[str], fields: Reply) -> Reply:
-        extra = dict(self._options.get("s3_additional_kwargs", {}))
+        extra = {"ChecksumAlgorithm": "CRC32"} if self.is_directory else {}  # It has no MD5.
+        extra |= self._options.get("s3_additional_kwargs", {})
         if self._options.get("requester_pays"):
             extra["RequestPayer"] = "requester"
         # The source of a copy is encrypted with the same key of the customer's.
@@ -111,9 +133,12 @@ class Bucket:
         }
         model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
         extra = {name: value for name, value in extra.items() if name in model.input_shape.members}
-        body = {"Body": Body(fields["Body"])} if "Body" in fields else {}
+        body: Reply = {"Body": Body(fields["Body"])} if "Body" in fields else {}
+        if body and "ChecksumAlgorithm" not in extra:  # Object Lock requires the one or the other.
+            body["ContentMD5"] = _md5(fields["Body"])
+        given = {name: v for name, v in (extra | fields | body).items() if v is not None}
         try:
-            reply: Reply = getattr(client, method)(**(extra | fields | body), Bucket=self.name)
+            reply: Reply = getattr(client, method)(**given, Bucket=self.name)
         except exceptions.ClientError as error:
             if _code(error) not in expected:
                 raise
@@ -121,9 +146,13 @@ class Bucket:
         return reply
 
 
-def client_for(options: Mapping[str, Any], expired: object = None) -> Any:
+def _identity(options: Mapping[str, Any]) -> str:
     environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    identity, now = repr((options, environment)), time.monotonic()
+    return repr((options, environment))
+
+
+def client_for(options: Mapping[str, Any], expired: object = None) -> Any:
+    identity, now = _identity(options), time.monotonic()
     shared = runtime.part(_Clients)
     with shared.lock:
         clients = shared.by_identity
@@ -157,8 +186,14 @@ def _loader() -> Any:
 def _add_md5(request: Any, **_: object) -> None:
     """Older servers insist on it."""
     if "Content-MD5" not in request.headers:
-        digest = hashlib.md5(request.body, usedforsecurity=False).digest()
-        request.headers["Content-MD5"] = base64.b64encode(digest).decode()
+        request.headers["Content-MD5"] = _md5([request.body])
+
+
+def _md5(buffers: Sequence[Bytes]) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    for buffer in buffers:
+        digest.update(buffer)
+    return base64.b64encode(digest.digest()).decode()
 
 
 def _code(error: Any) -> str:
@@ -172,6 +207,7 @@ def classify(error: Exception) -> Failure:
             return Failure.PASSING
         # Without a name, the error's body was cut off, or what answered is no S3 server.
         return Failure.UNREACHABLE if _code(error).isdigit() else Failure.FINAL
-    if isinstance(error, exceptions.ConnectionError):
+    if isinstance(error, exceptions.ConnectionError | exceptions.NoCredentialsError):
         return Failure.UNREACHABLE
-    return Failure.PASSING if isinstance(error, _BROKEN_CONNECTION) else Failure.FINAL
+    is_passing = isinstance(error, _PASSING_ERRORS) or _STILL_EXPIRED in str(error)
+    return Failure.PASSING if is_passing else Failure.FINAL

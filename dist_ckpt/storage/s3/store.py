@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -15,7 +16,16 @@ from fsspec.config import conf as fsspec_defaults
 from ...concurrency import run_parallel, run_together
 from ...errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
 from ..remote import Failure, RemoteStore
-from ..store import Bytes, FileWriter, Head, MissingFileError, checked_name, scatter, version_of
+from ..store import (
+    Bytes,
+    FileWriter,
+    Head,
+    MissingFileError,
+    Store,
+    checked_name,
+    scatter,
+    version_of,
+)
 from ..urls import LOGIN
 from .client import Bucket, Reply, classify
 from .parts import MOST_PARTS, PartWriter, part_size
@@ -26,6 +36,8 @@ _RECEIVE_BYTES = 256 << 10
 _DEFAULT_CONCURRENCY = 16
 _CONDITION_REFUSALS = ("PreconditionFailed", "NoSuchKey", "NotImplemented")
 _ABORTED = "its upload was aborted; is another job saving there?"
+# The ARN of an access point stands for a bucket, and has slashes of its own.
+_BUCKET = re.compile(r"arn:[^/]*:(?:outpost[/:][^/:]+[/:])?accesspoint[/:][^/]+|[^/]*")
 
 
 class S3Store(RemoteStore):
@@ -36,7 +48,9 @@ class S3Store(RemoteStore):
         in_url = {"key": unquote(login[1]), "secret": unquote(login[2])} if login else {}
         merged = {**fsspec_defaults.get("s3", {}), **in_url, **options}
         super().__init__(url, {name: value for name, value in merged.items() if value is not None})
-        bucket, _, folder = self._shown.partition("://")[2].partition("/")
+        path = self._shown.partition("://")[2]
+        bucket = _BUCKET.findall(path)[0]
+        folder = path.removeprefix(bucket)
         if not bucket:
             raise CheckpointingException("The URL names no bucket; write s3://bucket/folder")
         self._bucket = Bucket(bucket, self._options)
@@ -48,6 +62,9 @@ class S3Store(RemoteStore):
                 f"max_concurrency must be a positive int, not {self.concurrency!r}"
             )
         self._slots = threading.Semaphore(self.concurrency)
+
+    def parent(self) -> Store | None:
+        return super().parent() if self._prefix else None
 
     @contextmanager
     def create(self, name: str, size_hint: int = 0) -> Iterator[FileWriter]:
@@ -79,7 +96,7 @@ class S3Store(RemoteStore):
 
         refusal: str | None = "unfinished"
         try:
-            upload.begin()
+            upload.begin(ChecksumAlgorithm=None)  # MinIO cannot give a copied part one.
             run_parallel(send, range(0, max(size, 1), step), self.concurrency)
             refusal = upload.try_to_complete(**_condition(if_version))
         finally:
@@ -195,6 +212,8 @@ class S3Store(RemoteStore):
     def _abort_uploads(self, name: str, prefix: str, keep: str = "") -> None:
         """Abort the unfinished uploads whose keys begin with `prefix`. No listing shows them."""
         fields, refusals = {"Prefix": prefix}, ("AccessDenied", "NotImplemented")
+        if self._bucket.is_directory:  # It knows only whole folders.
+            fields["Prefix"] = prefix[: prefix.rfind("/") + 1]
         while True:
             page = self._call("list", name, "list_multipart_uploads", refusals, **fields)
             if refusal := page.get("Refused"):
@@ -212,7 +231,8 @@ class S3Store(RemoteStore):
             if not page.get("IsTruncated"):
                 return
             fields["KeyMarker"] = page["NextKeyMarker"]
-            fields["UploadIdMarker"] = page["NextUploadIdMarker"]
+            if not self._bucket.is_directory:
+                fields["UploadIdMarker"] = page["NextUploadIdMarker"]
 
     def _abort(self, name: str, key: str, upload_id: str) -> None:
         method, gone = "abort_multipart_upload", {"NoSuchUpload"}
@@ -230,18 +250,19 @@ class _Upload:
 
     def __init__(self, store: S3Store, name: str) -> None:
         self._store, self._name, self._key = store, name, store._key(name)
-        self._id = ""
-        self._etags: dict[int, str] = {}
+        self._id = self._checksum = ""
+        self._parts: dict[int, Reply] = {}
 
-    def begin(self) -> None:
+    def begin(self, **fields: Any) -> None:
         store, attempts = self._store, 0
 
         def attempt() -> Reply:
             nonlocal attempts
             attempts += 1
-            return store._bucket.send("create_multipart_upload", Key=self._key)
+            return store._bucket.send("create_multipart_upload", Key=self._key, **fields)
 
-        self._id = store._request("write", self._name, attempt)["UploadId"]
+        reply = store._request("write", self._name, attempt)
+        self._id, self._checksum = reply["UploadId"], f"Checksum{reply.get('ChecksumAlgorithm')}"
         if attempts > 1:  # An attempt whose reply was lost has opened an upload too.
             store._abort_uploads(self._name, self._key, keep=self._id)
 
@@ -249,7 +270,7 @@ class _Upload:
         if number > MOST_PARTS:
             cause = f"it needs more than {MOST_PARTS} parts; use more ranks or writer threads"
             raise self._store._failed("write", self._name, cause)
-        self._etags[number] = self._call("upload_part", PartNumber=number, Body=buffers)["ETag"]
+        self._note(number, self._call("upload_part", PartNumber=number, Body=buffers))
 
     def copy(self, number: int, source: str, span: range, size: int) -> None:
         """Make a part of a span of another file, which has `size` bytes."""
@@ -262,7 +283,7 @@ class _Upload:
         if "Refused" in reply:  # The read says so if the source is missing.
             self.send(number, [store.read_bytes(source, span.start, len(span))])
         else:
-            self._etags[number] = reply["CopyPartResult"]["ETag"]
+            self._note(number, reply["CopyPartResult"])
 
     def complete(self, size: int) -> None:
         # An attempt whose reply was lost may have completed it.
@@ -271,7 +292,7 @@ class _Upload:
 
     def try_to_complete(self, **condition: str) -> str | None:
         """Returns the server's refusal, if any."""
-        parts = [{"PartNumber": n, "ETag": etag} for n, etag in sorted(self._etags.items())]
+        parts = [{"PartNumber": number, **part} for number, part in sorted(self._parts.items())]
         expected = ("NoSuchUpload", *(_CONDITION_REFUSALS if condition else ()))
         fields = {"MultipartUpload": {"Parts": parts}, **condition}
         refusal = self._call("complete_multipart_upload", expected, **fields).get("Refused")
@@ -283,6 +304,10 @@ class _Upload:
                 self._store._abort(self._name, self._key, self._id)
         except CheckpointStorageError as error:
             log.warning("An upload stays open until the next save there: %s", error)
+
+    def _note(self, number: int, reply: Reply) -> None:
+        """If the upload began with a checksum algorithm, its completion repeats each part's."""
+        self._parts[number] = {key: reply[key] for key in ("ETag", self._checksum) if key in reply}
 
     def _call(self, method: str, expected: Collection[str] = (), **fields: Any) -> Reply:
         fields |= {"Key": self._key, "UploadId": self._id}
