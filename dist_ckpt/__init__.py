@@ -3,7 +3,7 @@
 The API is imported on first use, so that a process that only moves bytes never loads torch.
 """
 
-import importlib
+import importlib.util
 import pkgutil
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,8 @@ else:
             return [*_api().__all__, "dist_checkpointing"]
         if name == "dist_checkpointing":
             return _api()
-        if not name.startswith("_") and name in _api().__all__:
+        is_module = name.isidentifier() and importlib.util.find_spec(f".{name}", __name__)
+        if not (name.startswith("_") or is_module) and name in _api().__all__:
             return globals().setdefault(name, getattr(_api(), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

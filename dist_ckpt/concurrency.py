@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+from . import clock
 from .errors import CheckpointingException, CheckpointTimeoutError
 
 Item = TypeVar("Item")
@@ -40,7 +40,7 @@ class Task(threading.Thread, Generic[Result]):
         while not self.finished.wait(0.05):
             if cancelled():
                 raise Cancelled("The work was cancelled")
-            if time.monotonic() > deadline():
+            if clock.now() > deadline():
                 return False
         return True
 
@@ -67,7 +67,7 @@ def run_interruptibly(
     work: Callable[[], Result], cancelled: Callable[[], bool], timeout: float
 ) -> Result:
     """Stop waiting for `work` when it is cancelled or overdue. It cannot itself be stopped."""
-    task, deadline = Task(work), time.monotonic() + timeout
+    task, deadline = Task(work), clock.now() + timeout
     if not task.see_through(cancelled, lambda: deadline):
         raise CheckpointTimeoutError(f"The function gave no result for {timeout:g} s")
     return task.result()

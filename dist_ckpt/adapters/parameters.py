@@ -27,7 +27,8 @@ def is_standard(state: object) -> bool:
         isinstance(state, dict)
         and isinstance(state.get("state"), dict)
         and isinstance(groups := state.get("param_groups"), list)
-        and all(isinstance(group, dict) and "params" in group for group in groups)
+        and all(isinstance(group, dict) for group in groups)
+        and all(isinstance(group.get("params"), list | tuple) for group in groups)
         and all(type(n) is int for group in groups for n in group["params"])
     )
 

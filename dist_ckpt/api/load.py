@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
+from ..clock import DEFAULT_TIMEOUT
+from ..distributed.rounds import CollectiveCall
 from ..errors import abridge
 from ..loading.fill import DEFAULT_MEMORY_BUDGET
 from ..loading.load import Load, LoadOptions

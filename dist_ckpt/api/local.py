@@ -11,7 +11,6 @@ import torch
 
 from ..adapters.load_context import LoadContext
 from ..commit.record import DCP_METADATA
-from ..distributed.rounds import DEFAULT_TIMEOUT
 from ..errors import (
     CheckpointingException,
     CheckpointNotFoundError,
@@ -35,15 +34,11 @@ from ..state.leaves import ShardedObject, ShardedTensor, StateDict
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..state.values import with_values
-from ..storage.guard import StallGuard
-from ..storage.location import Location, StorageOptions, open_store
+from ..storage.guard import guard_location
+from ..storage.location import Location, StorageOptions
 from .opened import OpenCheckpoint, open_checkpoint
 
 _Strategy = LoadShardedStrategy | StrategyName | None
-
-
-def guard_location(checkpoint_dir: Location, storage_options: StorageOptions) -> StallGuard:
-    return StallGuard(open_store(checkpoint_dir, storage_options), DEFAULT_TIMEOUT)
 
 
 def check_is_distributed_checkpoint(

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..clock import DEFAULT_TIMEOUT
 from ..commit.record import COMMON_PT, DCP_METADATA, INDEX, MEGATRON_JSON, common_name
-from ..distributed.rounds import DEFAULT_TIMEOUT, parse_timeout
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, find_cover_fault
 from ..loading import discover
@@ -27,8 +27,8 @@ from ..state.leaves import ShardedObject, ShardedTensor, StateDict
 from ..state.notes import Notes
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
-from ..storage.guard import StallGuard
-from ..storage.location import Location, StorageOptions, open_store
+from ..storage.guard import StallGuard, guard_location
+from ..storage.location import Location, StorageOptions
 from ..storage.store import Store
 from .arguments import positive_int
 
@@ -194,7 +194,7 @@ def open_checkpoint(
     With `common_tensors`, the plain tensors in the common state get keys, and can be read as the
     others can. The other arguments are those of `load`.
     """
-    guard = StallGuard(open_store(checkpoint_dir, storage_options), parse_timeout(timeout))
+    guard = guard_location(checkpoint_dir, storage_options, timeout)
     checkpoint = discover.open_checkpoint(guard, strategy, verify=verify)
     budget = positive_int("memory_budget", memory_budget)
     return OpenCheckpoint(guard, checkpoint, verify, budget, common_tensors)

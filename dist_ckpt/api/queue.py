@@ -15,7 +15,8 @@ from ..background.buffers import BufferPool
 from ..background.job import Finalizer, Job
 from ..background.pending import pending
 from ..background.process import WorkerProcess, pack_task
-from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
+from ..clock import DEFAULT_TIMEOUT
+from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, describe
 from ..plugins.registry import StrategyName, resolve_save_strategy
 from ..plugins.writing import SaveShardedStrategy

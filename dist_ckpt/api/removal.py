@@ -21,9 +21,9 @@ from ..serialization.decoding import Decoder
 from ..serialization.encoding import StoredObject
 from ..state.leaves import StreamedTensor
 from ..state.notes import without_keys
+from ..storage.guard import guard_location
 from ..storage.location import Location, StorageOptions
 from .arguments import finalize_saves_to
-from .local import guard_location
 from .rewrite import rewrite
 
 

@@ -8,7 +8,8 @@ from datetime import timedelta
 from types import MappingProxyType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
+from ..clock import DEFAULT_TIMEOUT
+from ..distributed.rounds import CollectiveCall
 from ..plugins.registry import StrategyName, resolve_save_strategy
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import StatsCallback

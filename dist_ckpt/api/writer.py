@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..background.job import JobState
 from ..background.pending import pending
+from ..clock import DEFAULT_TIMEOUT
 from ..distributed.groups import group_for
-from ..distributed.rounds import DEFAULT_TIMEOUT
 from ..errors import CheckpointingException
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy

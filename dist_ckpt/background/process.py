@@ -9,13 +9,13 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
+from .. import clock
 from ..errors import CheckpointingException, CheckpointTimeoutError, describe
 from ..reporting import log
 from .buffers import anonymous_file
@@ -160,16 +160,16 @@ def _await_reply(
     *,
     extend: bool,
 ) -> Reply:
-    deadline = time.monotonic() + timeout
+    deadline = clock.now() + timeout
     while not cancelled():
         if connection.poll(_POLL_SECONDS):
             reply: Reply | None = connection.recv()
             if reply is not None:
                 return reply
             if extend:  # It was a heartbeat.
-                deadline = time.monotonic() + timeout
+                deadline = clock.now() + timeout
         elif process.poll() is not None:
             raise EOFError  # A process that was forked may be keeping the worker's end open.
-        if time.monotonic() > deadline:
+        if clock.now() > deadline:
             raise CheckpointTimeoutError(f"The worker process gave no result for {timeout:g} s")
     raise CheckpointingException("The work was cancelled")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import pickle
 import threading
-import time
 import uuid
 import weakref
 from abc import ABC, abstractmethod
@@ -17,6 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import clock
 from ..errors import CheckpointingException
 from .liveness import ProcessId, has_ended, this_process
 from .store_caller import StoreCaller
@@ -91,9 +91,9 @@ class Communicator(ABC):
         It polls, since the store's own wait would lock out other threads and ignore Ctrl-C.
         """
         longest_pause = max(0.002, self.size * 50e-6)  # Bounds the load on the store's server.
-        start, next_roll_call = time.monotonic(), ROLL_CALL_SECONDS
+        start, next_roll_call = clock.now(), ROLL_CALL_SECONDS
         while True:
-            waited = time.monotonic() - start
+            waited = clock.now() - start
             if ready():
                 return True
             if roll_call and waited >= next_roll_call:
@@ -102,7 +102,7 @@ class Communicator(ABC):
                     return False
             if waited >= seconds:
                 return False
-            time.sleep(min(waited / 16 + 50e-6, longest_pause))
+            clock.sleep(min(waited / 16 + 50e-6, longest_pause))
 
 
 class LocalCommunicator(Communicator):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 
+from .. import clock
 from ..errors import CheckpointingException
 from .communicator import ROLL_CALL_SECONDS
 from .polling import ConsistentPoll
@@ -78,7 +79,7 @@ class CompletionTracker:
 
     def await_work(self) -> bool:
         """Wait for as long as another rank shows that it is at work. False if one fell silent."""
-        pulses, heard_at = 0, time.monotonic()
+        pulses, heard_at = 0, clock.now()
 
         def is_over() -> bool:
             all_done = self._finished() >= self._ranks.size
@@ -87,8 +88,8 @@ class CompletionTracker:
         def is_silent() -> bool:
             nonlocal pulses, heard_at
             if (latest := self._ranks.add(self._pulses, 0)) != pulses:
-                pulses, heard_at = latest, time.monotonic()
-            return time.monotonic() - heard_at > SILENCE_SECONDS
+                pulses, heard_at = latest, clock.now()
+            return clock.now() - heard_at > SILENCE_SECONDS
 
         return self._ranks.wait_until(is_over, self._operation.timeout, is_silent)
 

@@ -6,13 +6,13 @@ only once: by the first rank, or by any rank that gives up. So no two ranks see 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
+from ..clock import DEFAULT_TIMEOUT, parse_timeout
 from ..errors import (
     CheckpointingException,
     CheckpointTimeoutError,
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 Report = TypeVar("Report")
 Reply = TypeVar("Reply")
 
-DEFAULT_TIMEOUT = 1800.0
 _FAREWELL_SECONDS = 10.0
 _FIRST_MARK = 1 << 32  # Above any count of ranks.
 _MESSAGE_LIMIT = 20_000
@@ -46,17 +45,6 @@ class _Failure(NamedTuple):
     message: str
     absent: tuple[int, ...] | None = None  # Not None if the round was cut short.
     label: str = ""
-
-
-def parse_timeout(timeout: float | timedelta | None) -> float:
-    if timeout is None:
-        return DEFAULT_TIMEOUT
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds <= 0:
-        raise CheckpointingException(
-            f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}"
-        )
-    return seconds
 
 
 class CollectiveCall:

@@ -9,11 +9,11 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from .. import clock
 from ..errors import CheckpointingException, CheckpointTimeoutError
 
 _LOOK_SECONDS = 0.1
@@ -75,7 +75,7 @@ class StoreCaller:
 
     def _check_silence(self, timeout: float) -> None:
         since = self._busy_since
-        if since is not None and time.monotonic() - since > timeout:
+        if since is not None and clock.now() - since > timeout:
             raise CheckpointTimeoutError(
                 f"The process group's store did not answer for {timeout:g} s, so the other ranks "
                 "cannot be reached. The link to its host, usually that of rank 0, may be down; "
@@ -84,7 +84,7 @@ class StoreCaller:
 
     def _serve(self) -> None:
         while request := self._requests.get():
-            self._busy_since = time.monotonic()
+            self._busy_since = clock.now()
             request.run()
             self._busy_since = None
             request.done.release()

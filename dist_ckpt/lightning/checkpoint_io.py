@@ -20,8 +20,9 @@ from ..api.opened import open_checkpoint
 from ..api.queue import AsyncCallsQueue
 from ..api.save import save
 from ..background.job import EXIT_GRACE_SECONDS
+from ..clock import DEFAULT_TIMEOUT, parse_timeout
 from ..distributed.groups import ALONE
-from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall, parse_timeout
+from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy

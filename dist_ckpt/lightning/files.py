@@ -8,11 +8,12 @@ from pathlib import Path
 
 from fsspec.core import url_to_fs
 
-from ..api.local import check_is_distributed_checkpoint, guard_location
+from ..api.local import check_is_distributed_checkpoint
 from ..commit.garbage import delete_saves, is_link
 from ..commit.record import DCP_METADATA, current_record, folder_time, save_folders
 from ..errors import CheckpointingException, CheckpointStorageError
 from ..reporting import log
+from ..storage.guard import guard_location
 from ..storage.location import StorageOptions, open_store
 from ..storage.store import Store
 

@@ -9,6 +9,7 @@ What needs torch is imported on first use, so that a process that only writes ne
 import importlib
 from typing import TYPE_CHECKING
 
+from .. import clock
 from ..commit.record import (
     COMMON_PT,
     DCP_METADATA,
@@ -72,7 +73,14 @@ from ..storage.store import (
     checked_name,
     open_range,
 )
-from .reading import CheckpointReader, ForeignReader, LoadShardedStrategy, ObjectRead, ReadJob
+from .reading import (
+    DEFAULT_MEMORY_BUDGET,
+    CheckpointReader,
+    ForeignReader,
+    LoadShardedStrategy,
+    ObjectRead,
+    ReadJob,
+)
 from .registry import StrategyAction, register_default_strategy
 from .streams import DEFLATE, PIECE_BYTES, ZSTD, Layer, open_stream, read_some, skip
 from .writing import (
@@ -85,9 +93,6 @@ from .writing import (
 )
 
 if TYPE_CHECKING:
-    from ..api.local import guard_location
-    from ..loading.discover import open_checkpoint
-    from ..loading.fill import DEFAULT_MEMORY_BUDGET
     from ..memory import dtype_name, dtype_named
     from ..serialization.decoding import Decoder, unpickle_skeleton
     from ..serialization.encoding import encode_as_loaded
@@ -98,9 +103,6 @@ if TYPE_CHECKING:
     from .views import View
 else:
     _NEED_TORCH = {
-        "guard_location": "..api.local",
-        "open_checkpoint": "..loading.discover",
-        "DEFAULT_MEMORY_BUDGET": "..loading.fill",
         "dtype_name": "..memory",
         "dtype_named": "..memory",
         "Blob": ".blobs",

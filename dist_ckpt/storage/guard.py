@@ -5,11 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
+from .. import clock
 from ..concurrency import Task
 from ..errors import CheckpointTimeoutError
+from .location import Location, StorageOptions, open_store
 from .store import Bytes, ChildStore, FileWriter, MissingFileError, Store
 
 Result = TypeVar("Result")
@@ -35,7 +38,7 @@ class StallGuard:
         self.timeout = timeout
         self._patience = min(_LONGEST_PATIENCE, timeout / 2) if retry_missing_files else 0.0
         self._patient_until: float | None = None
-        self._last_sign_of_life = time.monotonic()
+        self._last_sign_of_life = clock.now()
         self.abandoned = False
 
     @property
@@ -63,7 +66,7 @@ class StallGuard:
     def note_progress(self) -> None:
         if self.abandoned:
             raise CheckpointTimeoutError(f"The work on {self.store.path()} was abandoned")
-        self._last_sign_of_life = time.monotonic()
+        self._last_sign_of_life = clock.now()
 
     def retry_missing(self, attempt: Callable[[], Result], folder: str = "") -> Result:
         """Retry for a while: NFS can show another host's new file late."""
@@ -72,13 +75,19 @@ class StallGuard:
             try:
                 return attempt()
             except MissingFileError:
-                self._patient_until = self._patient_until or time.monotonic() + self._patience
-                if time.monotonic() >= self._patient_until:
+                self._patient_until = self._patient_until or clock.now() + self._patience
+                if clock.now() >= self._patient_until:
                     raise
             time.sleep(0.05)
             # Listing a folder makes an NFS client drop what it has cached about it.
             for name in {"", folder}:
                 self.store.list(name)
+
+
+def guard_location(
+    location: Location, options: StorageOptions, timeout: float | timedelta | None = None
+) -> StallGuard:
+    return StallGuard(open_store(location, options), clock.parse_timeout(timeout))
 
 
 class GuardedStore(ChildStore):

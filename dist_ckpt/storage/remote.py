@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
+from .. import clock
 from ..errors import CheckpointingException, CheckpointStorageError, describe
 from .store import Store, Supervisor, checked_name
 from .urls import redact_url, scrubbed
@@ -77,8 +78,8 @@ class RemoteStore(Store):
         """Repeat `attempt` while its failure may pass. Only cleanup goes on once abandoned."""
         health, supervisor = self._health, self._supervisor
         patience = min(_LONGEST_PATIENCE, supervisor.timeout / 2 if supervisor else 30.0)
-        since = time.monotonic()
-        if since - health.last_failure > 2 * _LONGEST_PAUSE:
+        since = clock.now()
+        if time.monotonic() - health.last_failure > 2 * _LONGEST_PAUSE:
             health.failing_since = None
         for count in itertools.count(1):
             if supervisor and not is_cleanup:
@@ -95,7 +96,7 @@ class RemoteStore(Store):
             if failure is Failure.FINAL:
                 break
             # The cleanup after an outage does not wait through a second one.
-            now = health.last_failure = time.monotonic()
+            now, health.last_failure = clock.now(), time.monotonic()
             health.failing_since = health.failing_since or now
             since = min(since, health.failing_since)
             # Every call begins by looking, so a write cannot be going to a mistyped address.
@@ -105,7 +106,7 @@ class RemoteStore(Store):
                 cause += f" (tried {count} times)"
                 break
             pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(count, 10), max(left, _FIRST_PAUSE))
-            time.sleep(pause * _jitter.uniform(0.5, 1))
+            clock.sleep(pause * _jitter.uniform(0.5, 1))
         # Outside the handler, so that the original error, with its secrets, is not attached.
         raise self._failed(action, name, cause)
 

@@ -15,7 +15,8 @@ from ..api.load import load
 from ..api.queue import AsyncCallsQueue
 from ..api.save import start_save
 from ..background.pending import pending
-from ..distributed.rounds import DEFAULT_TIMEOUT, CollectiveCall
+from ..clock import DEFAULT_TIMEOUT
+from ..distributed.rounds import CollectiveCall
 from ..errors import (
     CheckpointCorruptError,
     CheckpointingException,

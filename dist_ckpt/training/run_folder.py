@@ -6,12 +6,13 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Literal, NamedTuple
 
 from ..api.arguments import positive_int
-from ..api.local import check_is_distributed_checkpoint, guard_location
+from ..api.local import check_is_distributed_checkpoint
+from ..clock import DEFAULT_TIMEOUT
 from ..commit.garbage import delete_saves
 from ..commit.record import DCP_METADATA, MEGATRON_JSON, current_record, folder_time, save_folders
 from ..concurrency import run_parallel
@@ -22,7 +23,7 @@ from ..errors import (
     CheckpointTimeoutError,
 )
 from ..loading.discover import locate
-from ..storage.guard import GuardedStore, StallGuard
+from ..storage.guard import GuardedStore, StallGuard, guard_location
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.urls import url_below
 
@@ -88,8 +89,14 @@ class Retention:
 class RunFolder:
     """The checkpoints `step-<n>` below a location. It involves no other rank."""
 
-    def __init__(self, root: Location, *, storage_options: StorageOptions = None) -> None:
-        self._options = storage_options
+    def __init__(
+        self,
+        root: Location,
+        *,
+        storage_options: StorageOptions = None,
+        timeout: float | timedelta | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._options, self._timeout = storage_options, timeout
         self._root = open_store(root, storage_options).address()
 
     def location(self, step: int) -> str:
@@ -154,7 +161,7 @@ class RunFolder:
         ]
 
     def _guard(self) -> StallGuard:
-        return guard_location(self._root, self._options)
+        return guard_location(self._root, self._options, self._timeout)
 
 
 def _examine(root: GuardedStore, step: int) -> SavedStep | None:

@@ -5,7 +5,6 @@ Each rank puts all its fragments into one file, at offsets that the plan knows, 
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.plugins.toolkit import Box, CheckpointCorruptError, FileWriter, Store
+from dist_ckpt.plugins.toolkit import Box, CheckpointCorruptError, FileWriter, Store, clock
 
 from .arrays import Array
 
@@ -59,15 +58,15 @@ def await_fragments(
 ) -> tuple[list[Join], list[Join]]:
     """The joins that can be done now, and those for which no rank came within `patience`."""
     absent = {fragment.rank for join in joins for fragment in join.fragments}
-    deadline, pause = time.monotonic() + patience, 0.002
+    deadline, pause = clock.now() + patience, 0.002
     while absent:
         names = set(store.list(FOLDER))
         if arrived := {rank for rank in absent if f"{rank}{_READY}" in names}:
             absent -= arrived
-            deadline = time.monotonic() + patience
-        if not absent or time.monotonic() > deadline:
+            deadline = clock.now() + patience
+        if not absent or clock.now() > deadline:
             break
-        time.sleep(pause)
+        clock.sleep(pause)
         pause = min(1.5 * pause, _LONGEST_PAUSE)
     ready: list[Join] = []
     late: list[Join] = []

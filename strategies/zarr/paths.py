@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from dist_ckpt.plugins.toolkit import CheckpointingException, Location, StorageOptions
+from dist_ckpt.plugins.toolkit import (
+    CheckpointingException,
+    Location,
+    StorageOptions,
+)
 
 
 def array_paths(
@@ -10,16 +14,15 @@ def array_paths(
 ) -> dict[str, str]:
     """The path or URL of each tensor's array, by key. It holds until the next save there."""
     # Imported late: they need torch, which a process that only writes does not.
-    from dist_ckpt.plugins.toolkit import guard_location, open_checkpoint
+    from dist_ckpt import open_checkpoint
 
     from .megatron import MegatronZarrReader
     from .reader import ZarrReader
 
-    guard = guard_location(checkpoint_dir, storage_options)
-    checkpoint = open_checkpoint(guard)
-    if not isinstance(checkpoint.reader, ZarrReader | MegatronZarrReader):
+    checkpoint = open_checkpoint(checkpoint_dir, storage_options=storage_options)
+    if not isinstance(checkpoint._reader, ZarrReader | MegatronZarrReader):
         raise CheckpointingException(
-            f"{guard.store.path()} is a {checkpoint.located.format.backend} checkpoint, which has "
+            f"{checkpoint.store.path()} is a {checkpoint.backend} checkpoint, which has "
             "no Zarr arrays; convert it to zarr first"
         )
-    return checkpoint.reader.array_paths()
+    return checkpoint._reader.array_paths()

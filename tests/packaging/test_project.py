@@ -28,7 +28,7 @@ FOLDERS = {
     "tools": "dist_ckpt/tools",
 }
 LAYERS = [
-    *("geometry", "errors", "runtime", "concurrency", "reporting"),
+    *("geometry", "errors", "clock", "runtime", "concurrency", "reporting"),
     *("compat", "subclasses", "memory"),
     *("planning", "distributed", "storage", "commit", "serialization", "state", "plugins"),
     *("adapters", "loading", "background", "saving", "api", "training", "dist_checkpointing"),

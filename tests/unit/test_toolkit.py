@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import dist_ckpt
 from dist_ckpt.plugins import toolkit
 
 STRATEGIES = Path(__file__).parents[2] / "strategies"
@@ -32,6 +33,7 @@ def test_a_strategy_imports_only_the_toolkit_from_the_core(strategy):
         for module, name in imports_of(file)
         if module.split(".")[0] == "dist_ckpt" and not module.startswith("dist_ckpt.strategies")
     }
+    used -= {("dist_ckpt", name) for name in dist_ckpt.__all__}
     assert {module for module, _ in used} == {toolkit.__name__}
     assert [name for _, name in used if not hasattr(toolkit, name)] == []
 
