@@ -23,6 +23,7 @@ from ..state.leaves import StreamedTensor
 from ..state.notes import without_keys
 from ..storage.guard import guard_location
 from ..storage.location import Location, StorageOptions
+from ..storage.urls import url_below
 from .arguments import finalize_saves_to
 from .rewrite import rewrite
 
@@ -43,7 +44,7 @@ def remove_sharded_tensors(
         )
     checkpoint = open_checkpoint(guard)
     if folder := checkpoint.located.folder:
-        inner = f"{guard.store.address().rstrip('/')}/{folder}"
+        inner = url_below(guard.store.address(), folder)
         remove_sharded_tensors(inner, key_prefix, storage_options=storage_options)
         return
     reader = checkpoint.reader

@@ -11,6 +11,7 @@ from typing import Any
 
 from fsspec.asyn import AsyncFileSystem
 from fsspec.core import url_to_fs
+from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.spec import AbstractBufferedFile
 
 from ..errors import CheckpointCorruptError, CheckpointStorageError, describe
@@ -20,6 +21,8 @@ from .store import Bytes, FileWriter, MissingFileError, checked_name, scatter
 log = logging.getLogger("dist_ckpt")
 
 _NO_CACHES = {"skip_instance_cache": True, "use_listings_cache": False}
+# The Hugging Face Hub's reasons for a FileNotFoundError that are not about the file.
+_NO_REPOSITORY = {"RepositoryNotFoundError", "GatedRepoError", "RevisionNotFoundError"}
 
 
 class FileSystemStore(RemoteStore):
@@ -29,7 +32,8 @@ class FileSystemStore(RemoteStore):
         self._fs, root = self._once("", partial(_connect, url, options), "open")
         root, mark, query = root.partition("?") if root.startswith("http") else (root, "", "")
         self._root, self._query = root.rstrip("/"), mark + query
-        if isinstance(self._fs, AsyncFileSystem):
+        self._is_hub = self._fs.protocol == "hf"
+        if isinstance(self._fs, AsyncFileSystem) or self._is_hub:
             self.concurrency, self.file_streams = 16, 8  # A file's writer sends one part at a time.
         else:
             self._turn = threading.RLock()  # Many of them have one connection, or one open file.
@@ -50,8 +54,7 @@ class FileSystemStore(RemoteStore):
         if not wanted:
             self.existing_size(name)
             return
-        # Not a file object, which would read far ahead.
-        data = self._ask("read", name, self._fs.cat_file, start=offset, end=offset + wanted)
+        data = self._ask("read", name, self._read, start=offset, end=offset + wanted)
         if data is None:
             raise MissingFileError(f"{self.path(name)} is missing")
         if len(data) < wanted:
@@ -62,7 +65,7 @@ class FileSystemStore(RemoteStore):
         scatter([data], buffers)
 
     def size(self, name: str) -> int | None:
-        info = self._ask("examine", name, self._fs.info)
+        info = self._ask("examine", name, self._info)
         if info is None or info["type"] == "directory":
             return None
         if info["size"] is None:
@@ -89,13 +92,31 @@ class FileSystemStore(RemoteStore):
 
     def _classify(self, error: Exception) -> Failure:
         cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
-        if isinstance(getattr(cause, "os_error", cause), ConnectionRefusedError):
+        # By name, since the Hub's HTTP client is another package in each of its major releases.
+        kinds = {kind.__name__ for kind in type(getattr(cause, "os_error", cause)).__mro__}
+        if kinds & {"ConnectionRefusedError", "ConnectError"}:
             return Failure.UNREACHABLE
+        status = getattr(getattr(cause, "response", None), "status_code", None)
         transient = (
             isinstance(cause, ConnectionError | TimeoutError)
-            or getattr(cause, "status", None) in PASSING_STATUSES
+            or "TransportError" in kinds
+            or getattr(cause, "status", status) in PASSING_STATUSES
         )
         return Failure.PASSING if transient else Failure.FINAL
+
+    def _read(self, path: str, start: int, end: int) -> Any:
+        if self._is_hub or isinstance(self._fs, ArrowFSWrapper):
+            # Their `cat_file` reads megabytes ahead, or seeks in a stream that cannot.
+            with self._fs.open(path, "rb", cache_type="none", seekable=True) as file:
+                file.seek(start)
+                return file.read(end - start)
+        return self._fs.cat_file(path, start=start, end=end)
+
+    def _info(self, path: str) -> Any:
+        # For a path below a file, the Hub gets a kind of request that its mirrors refuse.
+        if self._is_hub and path.count("/") > 2 and self._fs.isfile(path.rpartition("/")[0]):
+            return None
+        return self._fs.info(path)
 
     def _full(self, name: str) -> str:
         path = f"{self._root}/{checked_name(name)}" if name else self._root
@@ -114,6 +135,8 @@ class FileSystemStore(RemoteStore):
                 is_http = type(cause).__module__.startswith("aiohttp")
                 if cause and is_http and getattr(cause, "status", None) != 404:
                     raise cause from None
+                if type(cause).__name__ in _NO_REPOSITORY:
+                    raise
                 return None
 
         return self._request(action, name, attempt)

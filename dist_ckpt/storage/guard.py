@@ -14,6 +14,7 @@ from ..concurrency import Task
 from ..errors import CheckpointTimeoutError
 from .location import Location, StorageOptions, open_store
 from .store import Bytes, ChildStore, FileWriter, MissingFileError, Store
+from .urls import url_above
 
 Result = TypeVar("Result")
 
@@ -105,7 +106,7 @@ class GuardedStore(ChildStore):
         if self._folder or (parent := self._store.parent()) is None:
             return None
         folder = GuardedStore(parent.supervised_by(self._guard), self._guard, "")
-        name = self.path().rpartition("/")[2]
+        name = url_above(self.path())[1]
         return (folder, name) if name not in ("", "..") and folder.size(name) is not None else None
 
     def address(self) -> str:

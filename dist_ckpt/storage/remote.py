@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from .. import clock
 from ..errors import CheckpointingException, CheckpointStorageError, describe
 from .store import Store, Supervisor, checked_name
-from .urls import redact_url, scrubbed
+from .urls import redact_url, scrubbed, url_above, url_below
 
 Result = TypeVar("Result")
 
@@ -53,16 +53,15 @@ class RemoteStore(Store):
         self._supervisor: Supervisor | None = None
 
     def path(self, name: str = "") -> str:
-        return f"{self._shown}/{checked_name(name)}" if name else self._shown
+        return url_below(self._shown, checked_name(name)) if name else self._shown
 
     def address(self) -> str:
         return self._url
 
     def parent(self) -> Store | None:
-        if "/" not in self._shown.rpartition("://")[2]:
-            return None
-        start, _, end = self._url.rpartition(f"/{self._shown.rpartition('/')[2]}")
-        return type(self)(start + end.lstrip("/"), self._options)
+        # A password may hold a slash, so the address alone could be cut within it.
+        has_parent = url_above(self._shown)[1]
+        return type(self)(url_above(self._url)[0], self._options) if has_parent else None
 
     def supervised_by(self, supervisor: Supervisor) -> Store:
         twin = copy.copy(self)

@@ -32,6 +32,15 @@ def url_below(address: str, name: str) -> str:
     return f"{start}{path.rstrip('/')}{'/' if path else ''}{name}{end}" if name else address
 
 
+def url_above(address: str) -> tuple[str, str]:
+    """The address of the folder that holds a path or URL, and its name there; "" if none does."""
+    start, path, end = _split(address)
+    folder, slash, name = path.rstrip("/").rpartition("/")
+    if start and not slash and not end.startswith("::"):  # A host or a bucket.
+        return address, ""
+    return f"{start}{folder or slash}{end}", name
+
+
 def _split(address: str) -> tuple[str, str, str]:
     """What comes before the path; the path, with any host; a query, or the rest of a chain."""
     if "://" in address and (url := _AROUND_PATH.fullmatch(address)):

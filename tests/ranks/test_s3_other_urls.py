@@ -16,7 +16,7 @@ from s3fs import S3FileSystem
 import dist_ckpt
 from dist_ckpt import CheckpointNotFoundError, CheckpointStorageError
 from dist_ckpt.storage.location import open_store
-from dist_ckpt.storage.urls import redact_url, url_below
+from dist_ckpt.storage.urls import redact_url, url_above, url_below
 from tests.support.helpers import stored_step
 from tests.support.ranks import free_port
 from tests.support.s3_states import is_tidy, save_at, step_at
@@ -203,3 +203,5 @@ def test_what_is_shown_of_a_url(url, expected):
 )
 def test_a_name_goes_into_the_path_of_a_url(address, expected):
     assert url_below(address, "x") == expected
+    folder, name = url_above(url_below(expected, "y"))
+    assert (folder, name) == (expected, "y")

@@ -14,7 +14,7 @@ from dist_ckpt import (
     open_store,
 )
 from dist_ckpt.storage.location import Location, StorageOptions
-from dist_ckpt.storage.urls import url_below
+from dist_ckpt.storage.urls import url_above, url_below
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 
@@ -79,4 +79,4 @@ def open_file(location: Location, storage_options: StorageOptions) -> tuple[Stor
     folder = store.parent()
     if folder is None:
         raise CheckpointingException(f"{store.path()} is not the name of a file")
-    return folder, store.path().rpartition("/")[2]
+    return folder, url_above(store.path())[1]
