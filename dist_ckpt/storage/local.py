@@ -9,13 +9,18 @@ import shutil
 import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from queue import SimpleQueue
 
+from ..concurrency import Task
 from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
 from .store import Bytes, FileWriter, MissingFileError, Store, checked_name
 
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BACK_BYTES = 8 << 20
+_RESERVE_BYTES = 64 << 20
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
 # What bucket mounts answer to a rename.
 _NO_RENAME = _UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV}
@@ -39,7 +44,8 @@ class LocalStore(Store):
             _make_folders(os.path.dirname(path))
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
             try:
-                yield _LocalWriter(descriptor)
+                with closing(_LocalWriter(descriptor, size_hint)) as writer:
+                    yield writer
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
@@ -114,18 +120,44 @@ class LocalStore(Store):
 
 
 class _LocalWriter:
-    def __init__(self, descriptor: int) -> None:
+    """A file takes one writer at a time, so that one is spared all work but the copying."""
+
+    def __init__(self, descriptor: int, size_hint: int) -> None:
         self._descriptor = descriptor
-        self._written = 0
-        self._sent_to_disk = 0
+        self._expected = size_hint if size_hint >= _RESERVE_BYTES else 0
+        self._written = self._reserved = self._sent_to_disk = 0
+        self._unsent: SimpleQueue[range | None] = SimpleQueue()
+        self._write_back = Task(self._send_to_disk)
 
     def write(self, buffers: Sequence[Bytes], *, stable: bool = False) -> None:
+        end = self._written + sum(map(len, buffers))
+        if self._reserved < min(end, self._expected):
+            # Otherwise the file system finds room for each page as it is written.
+            span = range(self._reserved, min(end + _RESERVE_BYTES, self._expected))
+            if _advise("fallocate", self._descriptor, _KEEP_SIZE, *_start_and_length(span)):
+                self._reserved = span.stop
+            else:
+                self._expected = 0
         if not _transfer(buffers, lambda part, _: os.writev(self._descriptor, part)):
             raise OSError(errno.EIO, "the file system accepts no more bytes")
-        self._written += sum(map(len, buffers))
-        if self._written - self._sent_to_disk >= _WRITE_BACK_BYTES:
-            _start_write_back(self._descriptor, self._sent_to_disk, self._written)
-            self._sent_to_disk = self._written
+        self._written = end
+        if end - self._sent_to_disk >= _WRITE_BACK_BYTES:
+            if not self._sent_to_disk:
+                self._write_back.start()
+            self._unsent.put(range(self._sent_to_disk, end))
+            self._sent_to_disk = end
+
+    def close(self) -> None:
+        if self._sent_to_disk:
+            self._unsent.put(None)
+            self._write_back.result()
+        if self._reserved > self._written:
+            os.ftruncate(self._descriptor, self._written)  # Gives back the unused room.
+
+    def _send_to_disk(self) -> None:
+        """Lets the disk work while we write."""
+        while span := self._unsent.get():
+            _advise("sync_file_range", self._descriptor, *_start_and_length(span), _START_WRITING)
 
 
 def _transfer(buffers: Sequence[Bytes], call: Callable[[Sequence[Bytes], int], int]) -> bool:
@@ -148,18 +180,16 @@ def _transfer(buffers: Sequence[Bytes], call: Callable[[Sequence[Bytes], int], i
     return True
 
 
-_sync_file_range = (
-    getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
-)
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-def _start_write_back(descriptor: int, start: int, end: int) -> None:
-    """Let the disk work while we write. Only a hint: fsync reports any failure."""
-    if _sync_file_range is not None:
-        start_writing = 2  # SYNC_FILE_RANGE_WRITE
-        _sync_file_range(
-            descriptor, ctypes.c_int64(start), ctypes.c_int64(end - start), start_writing
-        )
+def _advise(name: str, *args: object) -> bool:
+    """Whether Linux took a hint. A write or the fsync reports any failure that matters."""
+    return hasattr(_libc, name) and getattr(_libc, name)(*args) == 0
+
+
+def _start_and_length(span: range) -> tuple[ctypes.c_int64, ctypes.c_int64]:
+    return ctypes.c_int64(span.start), ctypes.c_int64(len(span))
 
 
 def _make_folders(path: str) -> None:
