@@ -66,7 +66,7 @@ def _tensor_v3(
     dtype: torch.dtype,
     flags: dict[str, bool] | None = None,
 ) -> torch.Tensor | TensorRef:
-    conj, neg = (bool(flags and flags.get(name)) for name in ("conj", "neg"))
+    conj, neg = bool(flags and flags.get("conj")), bool(flags and flags.get("neg"))
     if isinstance(storage.data, StorageRef):
         return TensorRef(storage.data, dtype, offset, tuple(size), tuple(stride), conj, neg)
     # The same limits hold for a tensor that is read at once.
@@ -137,8 +137,13 @@ def check_call(function: Any, args: Any) -> None:
     # Given a buffer and the object dtype, ndarray would take any bytes for pointers.
     if function is np.ndarray or function is torch.Tensor:
         raise ValueError(f"{function.__name__} may be named, but not called")
-    sized = function is bytes or function is bytearray
-    if any(isinstance(arg, int) if sized else isinstance(arg, range) for arg in args):
+    if not isinstance(args, tuple | list):  # Such as a range, which may have no end in sight.
+        raise ValueError("the pickle passes arguments that are no tuple")
+    if function is bytes or function is bytearray:
+        is_unfilled = any(isinstance(arg, int) for arg in args)
+    else:
+        is_unfilled = range in map(type, args)
+    if is_unfilled:
         raise ValueError("the pickle asks for memory that its own bytes do not fill")
     if isinstance(function, type) and function in _VALUE_CLASSES:
         # These would expand a view, a huge exponent or a much repeated container.

@@ -11,7 +11,7 @@ import pickle
 import types
 from collections import deque
 from collections.abc import Callable, Collection
-from functools import cache, partial
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -43,30 +43,32 @@ _Step = Callable[[Any], None]
 StorageBytes = Callable[[str], torch.Tensor | None]
 
 
-def _guarded(check: _Step, *opcodes: bytes) -> dict[int, _Step]:
-    def step(opcode: int, unpickler: Any) -> None:
-        check(unpickler)
-        pickle._Unpickler.dispatch[opcode](unpickler)
+def _in_turn(first: _Step, second: _Step) -> _Step:
+    def step(unpickler: Any) -> None:
+        first(unpickler)
+        second(unpickler)
 
-    return {opcode[0]: partial(step, opcode[0]) for opcode in opcodes}
+    return step
+
+
+def _guarded(check: _Step, *opcodes: bytes) -> dict[int, _Step]:
+    return {code: _in_turn(check, pickle._Unpickler.dispatch[code]) for [code] in opcodes}
 
 
 def _followed(check: _Step, *opcodes: bytes) -> dict[int, _Step]:
-    def step(opcode: int, unpickler: Any) -> None:
-        pickle._Unpickler.dispatch[opcode](unpickler)
-        check(unpickler)
-
-    return {opcode[0]: partial(step, opcode[0]) for opcode in opcodes}
+    return {code: _in_turn(pickle._Unpickler.dispatch[code], check) for [code] in opcodes}
 
 
 class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard an opcode.
     stack: list[Any]
+    metastack: list[list[Any]]
     read: Callable[[int], bytes]
 
     def __init__(
         self, data: bytes, storage_bytes: StorageBytes, inert: Collection[str] = ()
     ) -> None:
-        super().__init__(io.BytesIO(data), encoding="utf-8")
+        self._file = io.BytesIO(data)
+        super().__init__(self._file, encoding="utf-8")
         self._storage_bytes, self._inert = storage_bytes, inert
         self.unknown: set[str] = set()
         self.unread: dict[str, StorageRef] = {}
@@ -75,9 +77,21 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
         self._tuples: dict[int, tuple[int, int, object]] = {}
 
     def load(self) -> Any:
-        value = super().load()
-        _check_nesting(value)
-        return value
+        """The original's loop, but without the detour that only a pickle with frames needs."""
+        self._unframer = vars(pickle)["_Unframer"](self._file.read, self._file.readline)
+        self.read, self.readline = self._file.read, self._unframer.readline
+        self.stack, self.metastack, self.proto = [], [], 0
+        self.append, dispatch = self.stack.append, self.dispatch
+        try:
+            while opcode := self.read(1):
+                dispatch[opcode[0]](self)
+        except vars(pickle)["_Stop"] as stop:
+            _check_nesting(stop.value)
+            return stop.value
+        raise EOFError("the pickle is cut short")
+
+    def _read_by_frames(self) -> None:
+        self.read = self._unframer.read
 
     def find_class(self, module: str, name: str) -> Any:
         module, name = _python3_name(module, name)
@@ -128,14 +142,18 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
 
     def _check_call_with_keywords(self) -> None:
         function, args, keywords = self.stack[-3:]
-        check_call(function, [*args, *keywords.values()])
+        check_call(function, args)
+        check_call(function, list(keywords.values()))
 
     def _check_tuple(self) -> None:
         """Hashing a tuple recurses without a limit, and through shared parts again and again."""
         made = self.stack[-1]
         if tuple in map(type, made):
-            inner = [self._tuples.get(id(x), (1, len(x))) for x in made if type(x) is tuple]
-            depth, count = 1 + max(x[0] for x in inner), len(made) + sum(x[1] for x in inner)
+            depth, count = 0, len(made)
+            for part in made:
+                if type(part) is tuple:
+                    known = self._tuples.get(id(part)) or (1, len(part))
+                    depth, count = max(depth, 1 + known[0]), count + known[1]
             if depth > MAX_NESTING:
                 raise ValueError(_TOO_DEEP)
             if count > self._most_elements:
@@ -152,6 +170,7 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
 
     dispatch: ClassVar[dict[int, _Step]] = {
         **pickle._Unpickler.dispatch,
+        **_guarded(_read_by_frames, pickle.FRAME),
         **_guarded(_check_build, pickle.BUILD),
         **_guarded(_check_call, pickle.REDUCE, pickle.NEWOBJ),
         **_guarded(_check_call_with_keywords, pickle.NEWOBJ_EX),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 import torch
@@ -31,12 +32,18 @@ class TensorRef:
     is_neg: bool
 
     def __post_init__(self) -> None:
-        checked_numbers((self.offset,))
-        axes = list(zip(checked_shape(self.shape), checked_numbers(self.strides), strict=True))
         if not isinstance(self.dtype, torch.dtype):
             raise ValueError("a tensor has a dtype that this torch does not know")
-        last = self.offset + sum((size - 1) * stride for size, stride in axes)
-        if 0 not in self.shape and (last + 1) * self.dtype.itemsize > self.storage.nbytes:
+        checked_numbers((self.offset,))
+        count, reach = _extent(checked_numbers(self.shape), checked_numbers(self.strides))
+        if count and (self.offset + reach) * self.dtype.itemsize > self.storage.nbytes:
             raise ValueError("a tensor reaches beyond its storage")
-        if prod(self.shape) * self.dtype.itemsize > self.storage.nbytes + MAX_INFLATED_BYTES:
+        if count * self.dtype.itemsize > self.storage.nbytes + MAX_INFLATED_BYTES:
             raise ValueError(f"a tensor expands its storage by over {MAX_INFLATED_BYTES} bytes")
+
+
+@lru_cache(maxsize=1024)
+def _extent(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The number of elements, and of those that lie from the first to the last."""
+    axes = zip(checked_shape(shape), strides, strict=True)
+    return prod(shape), 1 + sum((size - 1) * stride for size, stride in axes)

@@ -274,6 +274,7 @@ def calls(module, name, args):
 
 DEEP_TUPLE = b"N" + b"\x85" * 300_000
 DOUBLED_TUPLE = b"N\x85" + b"q\0h\0\x86" * 100
+ENDLESS_CALL = b"cbuiltins\nslice\n" + calls("builtins", "range", (1 << 60,))
 BOMBS = {
     "deep lists": b"]" * 5000 + b"a" * 4999,
     "deep key": b"}" + DEEP_TUPLE + b"Ns",
@@ -285,6 +286,8 @@ BOMBS = {
     "huge exponent": calls("fractions", "Fraction", ("1e999999999",)),
     "missing objects": pickle.dumps(np.array([None]), 2)[2:-1].replace(b"K\1\x85", b"M\0\x70\x85"),
     "false pointers": pickle.dumps(np.ones(3), 2)[2:-1].replace(b"\xffK\0t", b"\xffK\1t"),
+    "endless arguments": ENDLESS_CALL + b"R",
+    "endless with keywords": ENDLESS_CALL + b"}\x92",
     "printed": b"cbuiltins\nstr\n]q\0" + b"0](h\0h\0eq\0" * 100 + b"\x85R",
 }
 
