@@ -164,6 +164,8 @@ class OpenCheckpoint:
         reader = self._reader
         if record := self._checkpoint.located.record:
             self._guard.run(lambda: discover.audit_top_common(self.store, record))
+        if file := self._checkpoint.common_file:
+            self._guard.run(file.audit)
         return self._guard.run(reader.audit) if isinstance(reader, ForeignReader) else []
 
     def _source(self) -> CheckpointSource:

@@ -3,39 +3,35 @@
 from __future__ import annotations
 
 import io
-import struct
-import threading
-import zipfile
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from zlib_ng.zlib_ng import crc32_combine
+from zlib_ng.zlib_ng import crc32
 
 from ..commit.record import COMMON_PT, Record, common_name
-from ..concurrency import run_parallel
 from ..errors import CheckpointCorruptError, parsing
-from ..memory import allocate, dtype_name
+from ..memory import allocate, dtype_name, raw_memory
 from ..planning.layout import TensorInfo
 from ..plugins.blobs import Blob, BlobReader
 from ..plugins.reading import DEFAULT_MEMORY_BUDGET, ReadJob
 from ..plugins.tensor_read import TensorRead
 from ..plugins.views import View
 from ..reporting import log
-from ..serialization.archive import HEADER_BYTES, PICKLE, Archive, Member
+from ..serialization.archive import PICKLE
 from ..serialization.decoding import Decoder, unpickle, unpickle_skeleton
 from ..serialization.nesting import find_tensors, placeholders_within, storages_within
+from ..serialization.records import LARGE_BYTES, Records, scan_records, verified_records
 from ..serialization.references import TensorRef
 from ..state.kinds import Path, follow
 from ..state.notes import NOTES, Notes
 from ..state.values import with_values
 from ..storage.prefetch import PrefetchedFiles
-from ..storage.store import Checksum, MissingFileError, Store, open_range
+from ..storage.ranged import Extent, Slab
+from ..storage.store import Checksum, MissingFileError, Store
 
-_LARGE_BYTES = 1 << 20
-_PIECE_BYTES = 4 << 20
 # Other containers may do anything with their entries, so they are given real tensors.
 _ORDINARY = (dict, OrderedDict, defaultdict, list, tuple)
 
@@ -73,22 +69,27 @@ class CommonFile:
     """Nothing is read until it is needed. Threads may share it."""
 
     def __init__(
-        self, store: Store, name: str, saved: Checksum, other_keys: Collection[str], verify: bool
+        self,
+        store: Store,
+        name: str,
+        saved: Checksum,
+        other_keys: Collection[str],
+        verify: bool,
+        records: Records | None,
     ) -> None:
+        """`records` are those of the file's other copy, if that has been verified."""
         self._store, self._name, self._saved = store, name, saved
-        self._other_keys, self._verify = other_keys, verify
+        self._other_keys, self._verify, self._given = other_keys, verify, records
         self._path = store.path(name)
         self._reader = BlobReader(store)
-        self._blobs: dict[str, Blob] = {}
-        self._lock = threading.RLock()  # The archive has one position.
 
     @property
     @_once
     def notes(self) -> Notes:
-        with self._lock, parsing(self._path):
-            if NOTES not in self._archive:
-                return {}
-            file = io.BytesIO(self._archive.read(NOTES))
+        if NOTES not in self._records:
+            return {}
+        with parsing(self._path):
+            file = io.BytesIO(self._read(NOTES))
             return dict(Decoder(verify=self._verify).decode(file, self._path))
 
     @property
@@ -103,10 +104,32 @@ class CommonFile:
         return found
 
     def read_tensors(self, reads: Sequence[TensorRead], job: ReadJob) -> None:
-        references = [self.tensors[read.key].reference for read in reads]
-        blobs = self._find({reference.storage.key for reference in references})
-        wanted = zip(references, reads, strict=True)
-        self._reader.read(((blobs[r.storage.key], View.of(r), read) for r, read in wanted), job)
+        tensors = self.tensors
+        references = [tensors[read.key].reference for read in reads]
+        with parsing(self._path):
+            blobs = [self._blob(f"data/{reference.storage.key}") for reference in references]
+        self._reader.read(zip(blobs, map(View.of, references), reads, strict=True), job)
+
+    def read_in_place(self, targets: Mapping[str, torch.Tensor], job: ReadJob) -> set[str]:
+        """Fills the targets whose memory is laid out as their whole record. Returns their keys.
+
+        The targets have the stored shapes and dtypes. For a small tensor, matching it as a shard
+        would take several times as long as the read.
+        """
+        tensors, ranges, filled = self.tensors, self._reader.ranges(job), {}
+        with parsing(self._path):
+            for key, target in targets.items():
+                stored, memory = tensors[key].reference, raw_memory(target)
+                file, offset, size, crc, _ = self._blob(f"data/{stored.storage.key}")
+                if stored.is_conj or stored.is_neg or stored.strides != target.stride():
+                    continue
+                if not memory or len(memory) != size or size != stored.storage.nbytes:
+                    continue
+                ranges.add(Extent(key, file, offset, size, size, (crc,)), [Slab(0, size, memory)])
+                filled[key] = target
+        ranges.read()
+        torch.autograd.graph.increment_version(list(filled.values()))  # It cannot see raw writes.
+        return set(filled)
 
     def read_values(self, decoder: Decoder, skipped: Collection[str] = ()) -> Any:
         """The common state. The tensors with the `skipped` keys are not read, and may be refs."""
@@ -120,40 +143,43 @@ class CommonFile:
                 vars(self).pop(_cache_name("_skeleton"), None)
                 return rest
             unread = {tensor.reference.storage.key for tensor in plain} - needed
-        job = ReadJob([], [], decoder.verify, DEFAULT_MEMORY_BUDGET)
 
         @cache
         def storage_bytes(key: str) -> torch.Tensor | None:
             if key in unread:
                 return None
-            tensor, memory = allocate(self._archive.size(f"data/{key}"))
-            if len(memory) < _LARGE_BYTES:
-                self._archive.read_into(f"data/{key}", memory)
-            else:  # On several threads.
-                self._reader.read_whole("the common state", self._find([key])[key], memory, job)
+            tensor, memory = allocate(self._blob(f"data/{key}").size)
+            self._read_into(f"data/{key}", memory)
             return tensor
 
-        with self._lock, parsing(self._path):
-            value, unknown = unpickle(self._archive.read(PICKLE), storage_bytes)
+        with parsing(self._path):
+            value, unknown = unpickle(self._read(PICKLE), storage_bytes)
         decoder.unknown |= unknown
         return value
 
+    def audit(self) -> Records:
+        """Verifies all of this copy but its large tensors."""
+        records = verified_records(self._store, self._name, self._saved)
+        if records is None:
+            raise CheckpointCorruptError(f"{self._path} fails its checksum")
+        return records
+
     @property
     @_once
-    def _archive(self) -> Archive:
-        if self._verify and not is_as_saved(self._store, self._name, self._saved):
-            raise CheckpointCorruptError(f"{self._path} fails its checksum")
+    def _records(self) -> Records:
+        if self._verify:
+            return self._given or self.audit()
         with parsing(self._path):
-            return Archive(open_range(self._store, self._name), verify=self._verify)
+            return scan_records(self._store, self._name, self._store.gap_bytes)[0]
 
     @property
     @_once
     def _skeleton(self) -> tuple[Any, list[tuple[str, Path, TensorRef]]]:
         """The containers, and the tensors that have a path through them."""
-        with self._lock, parsing(self._path):
-            if "data/0" not in self._archive:
-                return {}, []
-            pickled = self._archive.read(PICKLE)
+        if "data/0" not in self._records:
+            return {}, []
+        with parsing(self._path):
+            pickled = self._read(PICKLE)
         try:
             root = unpickle_skeleton(pickled)[0]
             found = list(find_tensors(root, 4 * len(pickled)))
@@ -168,13 +194,25 @@ class CommonFile:
 
         return root, [entry for entry in found if is_ordinary(entry[1][:-1])]
 
-    def _find(self, storages: Collection[str]) -> dict[str, Blob]:
-        with self._lock, parsing(self._path):
-            new = {k: self._archive.member(f"data/{k}") for k in storages if k not in self._blobs}
-            offsets = _data_offsets(self._store, self._name, list(new.values()))
-            for (key, member), offset in zip(new.items(), offsets, strict=True):
-                self._blobs[key] = Blob(self._name, offset, member.size, member.crc)
-        return self._blobs
+    def _blob(self, member: str) -> Blob:
+        if (record := self._records.get(member)) is None:
+            raise ValueError(f"the zip archive has no {member}")
+        return Blob(self._name, *record)
+
+    def _read_into(self, member: str, memory: memoryview) -> None:
+        blob = self._blob(member)
+        if blob.size >= LARGE_BYTES:  # On several threads.
+            job = ReadJob([], [], self._verify, DEFAULT_MEMORY_BUDGET)
+            self._reader.read_whole("the common state", blob, memory, job)
+            return
+        self._store.read_into(self._name, blob.offset, [memory])
+        if self._verify and crc32(memory) != blob.crc:
+            raise ValueError(f"{member} fails its checksum")
+
+    def _read(self, member: str) -> bytes:
+        data = bytearray(self._blob(member).size)
+        self._read_into(member, memoryview(data))
+        return bytes(data)
 
 
 class SaveFiles(PrefetchedFiles):
@@ -196,60 +234,3 @@ class SaveFiles(PrefetchedFiles):
             if self._current == self._own:
                 raise
             super().read_into(self._current, offset, buffers)
-
-
-def is_as_saved(store: Store, name: str, saved: Checksum) -> bool:
-    """Whether a common.pt has its checksum, provided that its large tensors have their own.
-
-    Those are not read. The checksums that the archive states for them stand in for their bytes,
-    and are confirmed with all the rest.
-    """
-    if store.existing_size(name) != saved.size:
-        return False
-    try:
-        members = _large_members(store, name) if saved.size > _LARGE_BYTES else []
-        offsets = _data_offsets(store, name, members)
-    except (ValueError, OverflowError, NotImplementedError, struct.error, zipfile.BadZipFile):
-        return False
-
-    def parts() -> Iterator[Checksum | range]:
-        end = 0
-        for offset, member in sorted(zip(offsets, members, strict=True)):
-            yield from _pieces(end, offset)
-            yield Checksum(member.size, member.crc)
-            end = offset + member.size
-        yield from _pieces(end, saved.size)
-
-    def checksum(part: Checksum | range) -> Checksum:
-        if isinstance(part, Checksum):
-            return part
-        memory = memoryview(bytearray(len(part)))
-        store.read_into(name, part.start, [memory])
-        return Checksum.of([memory])
-
-    crc = 0
-    for part in run_parallel(checksum, list(parts()), store.concurrency):
-        crc = crc32_combine(crc, part.crc, part.size)
-    return crc == saved.crc
-
-
-def _large_members(store: Store, name: str) -> list[Member]:
-    archive, members = Archive(open_range(store, name), verify=True), list[Member]()
-    while (storage := f"data/{len(members)}") in archive:
-        members.append(archive.member(storage))
-    return [member for member in members if member.size >= _LARGE_BYTES]
-
-
-def _pieces(start: int, end: int) -> Iterator[range]:
-    return (range(at, min(at + _PIECE_BYTES, end)) for at in range(start, end, _PIECE_BYTES))
-
-
-def _data_offsets(store: Store, name: str, members: Sequence[Member]) -> list[int]:
-    size = store.existing_size(name) if members else 0
-
-    def offset(member: Member) -> int:
-        header = memoryview(bytearray(HEADER_BYTES))
-        store.read_into(name, member.header_offset, [header])
-        return member.data_offset(header, size)
-
-    return run_parallel(offset, members, store.concurrency if store.is_remote else 1)

@@ -13,6 +13,7 @@ from ..commit.record import (
     DRAFT,
     INDEX,
     MEGATRON_JSON,
+    SMALL_COMMON_BYTES,
     Format,
     Record,
     common_name,
@@ -35,12 +36,13 @@ from ..plugins.reading import CheckpointReader, ForeignReader, LoadShardedStrate
 from ..plugins.registry import StrategyAction, get_default_strategy, resolve_strategy
 from ..serialization.decoding import Decoder
 from ..serialization.limits import MAX_PICKLE_BYTES, limited_size
+from ..serialization.records import Records, verified_records
 from ..state.leaves import StateDict
 from ..state.notes import Notes
 from ..storage.guard import GuardedStore, StallGuard
 from ..storage.prefetch import prefetch
 from ..storage.store import Checksum, MissingFileError, Store, read_pieces
-from .common_file import CommonFile, SaveFiles, is_as_saved
+from .common_file import CommonFile, SaveFiles
 from .extended import ExtendedReader
 from .search import Search
 
@@ -57,6 +59,7 @@ class CheckpointRef(NamedTuple):
     file: str = ""  # The file that is the checkpoint, or its index.
     is_file_itself: bool = False  # The location names `file`, and not its folder.
     verify: bool = True
+    common_records: Records | None = None  # Spares each rank its own pass over COMMON_PT.
 
 
 def locate(store: GuardedStore, *, verify: bool, distributed_only: bool = False) -> CheckpointRef:
@@ -140,9 +143,9 @@ def _locate_marked(store: Store, verify: bool) -> CheckpointRef | None:
     marker = None if torn else read_marker(store)
     if record and marker in (None, record.format):
         # Without the marker a commit was cut short, and only the record and its folder count.
-        if verify and marker:
-            _check_top_files(store, record)
-        return CheckpointRef(record.format, record, verify=verify)
+        records = _check_top_files(store, record) if verify and marker else None
+        shared = records if record.common.size > SMALL_COMMON_BYTES else None
+        return CheckpointRef(record.format, record, verify=verify, common_records=shared)
     return CheckpointRef(marker, None, _fingerprint(store)) if marker else None
 
 
@@ -167,7 +170,7 @@ def _fingerprint(store: Store, file: str = "") -> Checksum | None:
     return Checksum(size, Checksum.of(ends).crc)
 
 
-def _check_top_files(store: Store, record: Record) -> None:
+def _check_top_files(store: Store, record: Record) -> Records:
     """We could do without these bytes, but Megatron and DCP would load whatever they are."""
     if (
         Checksum.of(read_pieces(store, DCP_METADATA, record.dcp_metadata.size))
@@ -176,13 +179,15 @@ def _check_top_files(store: Store, record: Record) -> None:
         raise CheckpointCorruptError(
             f"{store.path(DCP_METADATA)} fails its checksum; verify=False loads without it"
         )
-    if store.size(COMMON_PT) is None or not is_as_saved(store, COMMON_PT, record.common):
+    is_there = store.size(COMMON_PT) is not None
+    if not (is_there and (records := verified_records(store, COMMON_PT, record.common))):
         if not store.list(record.folder):
             raise CheckpointCorruptError(
                 f"{store.path(DCP_METADATA)} belongs to the save {record.folder}, which "
                 "is not there"
             )
         raise _damaged_top_common(store, record)
+    return records
 
 
 def audit_top_common(store: Store, record: Record) -> None:
@@ -245,7 +250,12 @@ class Checkpoint:
         with parsing(folder.path(INDEX)):
             self.reader = loader.open(folder, index)
         self.common_file = CommonFile(
-            files, common_name(files, record), record.common, self.reader.tensors, located.verify
+            files,
+            common_name(files, record),
+            record.common,
+            self.reader.tensors,
+            located.verify,
+            located.common_records,
         )
 
     @cached_property

@@ -63,21 +63,22 @@ def read_own_values(
     """A plain tensor that has a place in the request never passes through other memory."""
     changes: dict[Path, Any] = {}
     skipped: list[str] = []
+    wanted: dict[str, Any] = {}
     subclasses, leaves = new_subclasses(stored, unasked)
     is_taken = not stored.taken <= source.tensors.keys()
     if not source.is_foreign and (is_taken or others or tree.has_plain_tensors):
         places = (place for place in stored.placed.values() if place[0] not in stored.of_stage)
         targets = tree.free_targets(dict(places))
-        for key, (path, info) in stored.placed.items():
+        for key, (path, _) in stored.placed.items():
             if (target := targets.get(path)) is not None:
-                origin = (0,) * len(info.shape)
-                leaves.append(InferredShard.of(key, target, info.shape, origin, 0, Copies.FIRST))
+                wanted[key] = target
             elif key not in stored.taken and not _is_within(path, others):
                 continue
             skipped.append(key)
             changes[path] = target
     common = with_values(source.read_common(skipped), changes | subclasses)
     common = with_values(common, stored.of_stage)
+    source.fill_plain(wanted)
     if leaves:
         source.read(leaves)
     return without_entries(common, others)

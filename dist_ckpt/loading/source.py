@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ..geometry import Box
-from ..planning.layout import TensorInfo
+from ..planning.layout import Copies, TensorInfo
 from ..planning.matching import StrictHandling
-from ..plugins.reading import DEFAULT_MEMORY_BUDGET
+from ..plugins.reading import DEFAULT_MEMORY_BUDGET, ReadJob
 from ..serialization.decoding import Decoder
 from ..state.kinds import Path
-from ..state.leaves import ShardedTensor, StateDict
+from ..state.leaves import InferredShard, ShardedTensor, StateDict
 from ..state.notes import Notes
 from ..state.shards import LocalShards
 from ..storage.guard import StallGuard
@@ -66,6 +66,19 @@ class CheckpointSource:
     def strides(self, key: str) -> Sequence[int] | None:
         file = None if key in self.tensors else self._checkpoint.common_file
         return file.tensors[key].reference.strides if file and key in file.tensors else None
+
+    def fill_plain(self, targets: Mapping[str, torch.Tensor]) -> None:
+        """Read our plain tensors into tensors of their shapes and dtypes."""
+        if not (targets and (file := self._checkpoint.common_file)):
+            return
+        job = ReadJob([], [], self._decoder.verify, self._memory_budget)
+        filled = self._guard.run(lambda: file.read_in_place(targets, job))
+        if rest := [
+            InferredShard.of(key, own, tuple(own.shape), (0,) * own.ndim, 0, Copies.FIRST)
+            for key, own in targets.items()
+            if key not in filled
+        ]:
+            self.read(rest)
 
     def read(self, leaves: Sequence[ShardedTensor]) -> list[torch.Tensor]:
         def work() -> list[torch.Tensor]:

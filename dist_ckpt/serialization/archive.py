@@ -84,6 +84,9 @@ class Archive:
             name, info.header_offset, info.file_size, info.CRC, taken if deflated else None
         )
 
+    def members(self) -> list[Member]:
+        return [self.member(name) for name in self._members]
+
     def size(self, name: str) -> int:
         """The size of a member that is to be read whole."""
         member = self.member(name)

@@ -1,5 +1,6 @@
 """Reading the plain tensors of the common state by key, in place, and checked."""
 
+import zipfile
 from argparse import Namespace
 from pathlib import Path
 
@@ -87,3 +88,68 @@ def test_verify_finds_damage_in_the_copy_that_only_megatron_reads(path):
     assert f"copy {own.relative_to(path)} over it" in problem
     top.write_bytes(own.read_bytes())
     assert verify(path).ok
+
+
+def many_small():
+    """Over several pieces of the pass that verifies the file, with a large tensor among them."""
+    state = {f"t{n}": values(f"t{n}", (1000 + n,)) for n in range(1200)}
+    return state | {"t600": values("large", (300_000,))}
+
+
+def zeros_like(state):
+    return {key: torch.zeros_like(tensor) for key, tensor in state.items()}
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_many_small_ones_take_few_reads(path, monkeypatch, checked):
+    state = many_small()
+    dist_ckpt.save(state, path)
+    reads, request = count_reads(monkeypatch), zeros_like(state)
+    dist_ckpt.load(request, path, verify=checked)
+    assert identical(request, state)
+    assert sum(reads) < 2.1 * (path / "common.pt").stat().st_size
+    assert not checked or len(reads) < 50
+
+
+def test_a_header_across_two_pieces_of_the_verifying_pass(path):
+    for length in range(696_000, 697_200, 16):
+        state = {key: values(key, (700_000,), torch.uint8) for key in "abcd"}
+        state["c"] = state["c"][:length].clone()
+        dist_ckpt.save(state, path)
+        with zipfile.ZipFile(path / "common.pt") as archive:
+            if 0 < (2 << 20) - archive.getinfo("archive/data/3").header_offset < 30:
+                break
+    else:
+        pytest.fail("No header lay across the boundary")
+    assert identical(dist_ckpt.load(zeros_like(state), path), state)
+
+
+def test_a_separate_copy_of_the_folder_is_checked_by_itself(path):
+    state = many_small()
+    dist_ckpt.save(state, path)
+    own = folders(path)[0] / "common.pt"
+    content = own.read_bytes()
+    own.unlink()
+    own.write_bytes(content)
+    flip(own, -30)  # In the directory, which a load takes from the other copy.
+    assert identical(dist_ckpt.load(zeros_like(state), path), state)
+    assert not verify(path).ok
+    flip(own, content.index(state["t7"].numpy().tobytes()))
+    for request in ({}, zeros_like(state)):
+        with pytest.raises(CheckpointCorruptError, match=r"save-.*common\.pt"):
+            dist_ckpt.load(request, path)
+
+
+@pytest.mark.parametrize("is_saved_transposed", [False, True])
+@pytest.mark.parametrize("is_wanted_transposed", [False, True])
+def test_any_order_in_memory_is_filled_and_autograd_is_told(
+    path, is_saved_transposed, is_wanted_transposed
+):
+    saved, target = values("w", (3, 3)), torch.zeros(3, 3)
+    saved = saved.T if is_saved_transposed else saved
+    weight = nn.Parameter(target.T if is_wanted_transposed else target)
+    loss = weight.square().sum()
+    dist_ckpt.save({"w": saved}, path)
+    assert dist_ckpt.load({"w": weight}, path)["w"] is weight and torch.equal(weight, saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
