@@ -97,7 +97,8 @@ class _TensorRules:
 
     storages: dict[object, TensorBytes]  # By the view of memory that they hold.
 
-    def persistent_id(self, obj: Any) -> Any:
+    @staticmethod  # It is called 16 times for each tensor.
+    def persistent_id(obj: Any) -> Any:
         if type(obj) is not TensorBytes:
             return None
         return ("storage", torch.UntypedStorage, obj.key, "cpu", obj.nbytes)

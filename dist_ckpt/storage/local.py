@@ -151,8 +151,8 @@ class _LocalWriter:
         if self._sent_to_disk:
             self._unsent.put(None)
             self._write_back.result()
-        if self._reserved > self._written:
-            os.ftruncate(self._descriptor, self._written)  # Gives back the unused room.
+        if self._reserved > self._written:  # The unused room goes back.
+            _advise("ftruncate", self._descriptor, ctypes.c_int64(self._written))
 
     def _send_to_disk(self) -> None:
         """Lets the disk work while we write."""

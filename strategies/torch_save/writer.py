@@ -68,7 +68,8 @@ class _PortablePickler(_RestoringPickler):
         self.storages = {}
         self._numbers = {tensor: number for number, tensor in enumerate(deferred)}
 
-    def persistent_id(self, obj: Any) -> Any:
+    @staticmethod
+    def persistent_id(obj: Any) -> Any:
         return tuple(obj) if isinstance(obj, _StorageId) else None
 
     def reducer_override(self, obj: Any) -> Any:
