@@ -18,6 +18,7 @@ from .subclasses import dense_copy, plain_view
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SINGLE_PRECISION = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 @cache
@@ -101,7 +102,18 @@ def copy_values(target: torch.Tensor, source: torch.Tensor, *, non_blocking: boo
 def wait_for_devices(tensors: Iterable[torch.Tensor]) -> None:
     """Our threads do not use the caller's streams, so work queued on either must end first."""
     for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
-        torch.get_device_module(device).synchronize(device)
+        which = [] if device.type == "mps" else [device]  # There is only one.
+        torch.get_device_module(device).synchronize(*which)
+
+
+def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The nearest dtype that the device has. MPS has no double precision."""
+    return _SINGLE_PRECISION.get(dtype, dtype) if device.type == "mps" else dtype
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor on that device, or where it is if the device lacks its dtype."""
+    return tensor.to(device) if dtype_on(device, tensor.dtype) == tensor.dtype else tensor
 
 
 class ShardMemory:

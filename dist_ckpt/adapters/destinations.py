@@ -10,7 +10,7 @@ import torch
 from ..compat import spread_like
 from ..errors import CheckpointLayoutError, abridge, describe
 from ..geometry import Box, Shape, row_major_strides
-from ..memory import dtype_named
+from ..memory import dtype_named, dtype_on
 from ..planning.layout import Copies
 from ..serialization.allowlist import resolve
 from ..state.kinds import Deferred, Expansion, Path, is_dtensor, key_of, mapped
@@ -58,7 +58,7 @@ def allocate(
     own_key, placed = _own_shard(stored, key, place(key, like, Copies.EQUAL))
     is_ordinary = plain_view(placed.local) is not None
     if own_key == key and is_ordinary and not stored.form(key):
-        dtype = dtype or dtype_named(info.dtype)
+        dtype = dtype_on(like.device, dtype or dtype_named(info.dtype))
         order = torch.contiguous_format if 0 in like.stride() else torch.preserve_format
         return torch.empty_like(like, dtype=dtype, requires_grad=False, memory_format=order)
     local = _new(stored, own_key, placed, dtype)
@@ -181,7 +181,7 @@ def _new(stored: LoadContext, key: str, placed: Placed, dtype: torch.dtype | Non
     if not (form and "inner" in form and placed.pieces):
         info = stored.info(key)
         dtype = dtype or (dtype_named(info.dtype) if info and info.dtype else like.dtype)
-        return torch.empty(sizes, dtype=dtype, device=like.device)
+        return torch.empty(sizes, dtype=dtype_on(like.device, dtype), device=like.device)
     kind: Any = type(like)
     if kind.__qualname__ != form["class"]:
         kind = resolve(form["module"], form["class"])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import CheckpointLayoutError, abridge
-from ..memory import dtype_named
+from ..memory import dtype_named, dtype_on, moved
 from ..planning.layout import TensorInfo
 from ..serialization.fingerprint import fingerprint
 from ..state.kinds import ABSENT, Path, follow, is_dtensor, key_of, mapped
@@ -202,7 +202,7 @@ class OptimizerLoad:
         loaded = next(iter(distinct.values()))
         for name, value in loaded.items():
             if isinstance(value, torch.Tensor) and isinstance(current.get(name), torch.Tensor):
-                loaded[name] = value.to(current[name].device)
+                loaded[name] = moved(value, current[name].device)
         return dict(current | loaded)
 
     def _own_stage_value(self, name: str) -> Any:
@@ -267,7 +267,8 @@ class OptimizerLoad:
                 f"{key!r} was a {form['class']}, which cannot be made from its values; let the "
                 "optimizer take a step before loading, so that it makes its state"
             )
-        dtype, weight = dtype_named(info.dtype), self._stored_weight(number)
+        dtype = dtype_on(parameter.device, dtype_named(info.dtype))
+        weight = self._stored_weight(number)
         if path[-1] == "step" and not info.shape:
             return allocate(stored, key)
         if weight and weight.dtype == info.dtype:
@@ -322,11 +323,11 @@ def _as_loaded(live: Any, loaded: Any, device: torch.device) -> Any:
             is_cast = wanted.dtype != value.dtype and path[-1:] != ("step",)
             if is_cast or type(local_part(wanted)) is not type(local_part(value)):
                 is_there = wanted.device == value.device
-                mended[path] = wanted if is_there else wanted.to(value.device)
+                mended[path] = wanted if is_there else moved(wanted, value.device)
         elif isinstance(wanted, str) and isinstance(value, str) and wanted != value:
             mended[path] = wanted
         elif isinstance(wanted, deque) and isinstance(value, deque):
-            items = (item.to(device) if isinstance(item, torch.Tensor) else item for item in wanted)
+            items = (moved(v, device) if isinstance(v, torch.Tensor) else v for v in wanted)
             mended[path] = deque(items, wanted.maxlen)
         return value
 

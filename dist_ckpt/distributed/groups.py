@@ -47,6 +47,11 @@ def group_for(process_group: dist.ProcessGroup | None) -> Group:
     if member_of.size() == 1:
         return groups.alone
     if member_of not in groups.known:
+        if dist.get_backend() == dist.Backend.MPI:  # Its subgroups have no store either.
+            raise CheckpointingException(
+                "torch's MPI back end has no key-value store, which the ranks need to agree on a "
+                'checkpoint; call init_process_group with "gloo" or "nccl", also under mpirun'
+            )
         shared = StoreCommunicator(group_store(member_of), member_of.rank(), member_of.size())
         groups.known.setdefault(member_of, Group(shared))
     return groups.known[member_of]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
 from .. import clock
 from ..concurrency import Task
-from ..errors import CheckpointTimeoutError
+from ..errors import CheckpointStorageError, CheckpointTimeoutError
 from .location import Location, StorageOptions, open_store
 from .store import Bytes, ChildStore, FileWriter, MissingFileError, Store
 from .urls import url_above
@@ -69,8 +69,9 @@ class StallGuard:
             raise CheckpointTimeoutError(f"The work on {self.store.path()} was abandoned")
         self._last_sign_of_life = clock.now()
 
-    def retry_missing(self, attempt: Callable[[], Result], folder: str = "") -> Result:
-        """Retry for a while: NFS can show another host's new file late."""
+    def retry_missing(self, attempt: Callable[[], Result], name: str = "") -> Result:
+        """Retry for a while: NFS can show another host's new file, `name`, late."""
+        pause = 0.05
         while True:
             self.note_progress()
             try:
@@ -79,10 +80,19 @@ class StallGuard:
                 self._patient_until = self._patient_until or clock.now() + self._patience
                 if clock.now() >= self._patient_until:
                     raise
-            time.sleep(0.05)
-            # Listing a folder makes an NFS client drop what it has cached about it.
-            for name in {"", folder}:
-                self.store.list(name)
+            time.sleep(pause)
+            pause = min(2 * pause, 1.0)
+            _list_folders_above(self._store.supervised_by(self), name)
+
+
+def _list_folders_above(store: Store, name: str = "") -> None:
+    """NFS trusts what it saw of each name in a path, until it lists that name's folder."""
+    if not store.is_remote and (parent := store.parent()):
+        _list_folders_above(parent)
+    steps = name.split("/")
+    for depth in range(len(steps)):
+        with suppress(CheckpointStorageError):  # We may pass through a folder that we cannot list.
+            store.list("/".join(steps[:depth]))
 
 
 def guard_location(
@@ -119,11 +129,11 @@ class GuardedStore(ChildStore):
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         read = partial(self._store.read_into, self._name(name), offset, buffers)
-        self._guard.retry_missing(read, self._folder)
+        self._guard.retry_missing(read, self._name(name))
 
     def existing_size(self, name: str) -> int:
         size = partial(self._store.existing_size, self._name(name))
-        return self._guard.retry_missing(size, self._folder)
+        return self._guard.retry_missing(size, self._name(name))
 
     def _use(self) -> Store:
         self._guard.note_progress()

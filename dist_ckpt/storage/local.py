@@ -11,10 +11,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from queue import SimpleQueue
+from typing import TypeVar
 
 from ..concurrency import Task
 from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
 from .store import Bytes, FileWriter, MissingFileError, Store, checked_name
+
+Result = TypeVar("Result")
 
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BACK_BYTES = 8 << 20
@@ -55,8 +58,7 @@ class LocalStore(Store):
         path = self.path(name)
         with _failing_to("read", path):
             try:
-                # Without O_NONBLOCK, a named pipe in a file's place would block for ever.
-                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                descriptor = _looking_afresh(_open_to_read, path)
             except (FileNotFoundError, NotADirectoryError):
                 raise MissingFileError(f"{path} is missing") from None
             try:
@@ -71,7 +73,7 @@ class LocalStore(Store):
         path = self.path(name)
         with _failing_to("examine", path):
             try:
-                status = os.stat(path)
+                status = _looking_afresh(os.stat, path)
             except (FileNotFoundError, NotADirectoryError):
                 return None
         return status.st_size if stat.S_ISREG(status.st_mode) else None
@@ -79,14 +81,14 @@ class LocalStore(Store):
     def list(self, folder: str = "") -> list[str]:
         with _failing_to("list", self.path(folder)):
             try:
-                return sorted(os.listdir(self.path(folder)))
+                return sorted(_looking_afresh(os.listdir, self.path(folder)))
             except (FileNotFoundError, NotADirectoryError):
                 return []
 
     def delete(self, name: str) -> None:
         path = self.path(checked_name(name))
         with _failing_to("delete", path), suppress(FileNotFoundError, NotADirectoryError):
-            if stat.S_ISDIR(os.lstat(path).st_mode):
+            if stat.S_ISDIR(_looking_afresh(os.lstat, path).st_mode):
                 shutil.rmtree(path)
             else:
                 os.unlink(path)
@@ -158,6 +160,24 @@ class _LocalWriter:
         """Lets the disk work while we write."""
         while span := self._unsent.get():
             _advise("sync_file_range", self._descriptor, *_start_and_length(span), _START_WRITING)
+
+
+def _looking_afresh(call: Callable[[str], Result], path: str) -> Result:
+    """NFS goes on denying a name that was missing, until the folder that holds it is opened."""
+    try:
+        return call(path)
+    except FileNotFoundError:
+        with suppress(OSError):
+            _looking_afresh(os.scandir, os.path.dirname(path)).close()
+        return call(path)
+
+
+def _open_to_read(path: str) -> int:
+    try:
+        # Without O_NONBLOCK, a named pipe in a file's place would block for ever.
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except BlockingIOError:  # A file under a lease. The kernel limits the wait for its holder.
+        return os.open(path, os.O_RDONLY)
 
 
 def _transfer(buffers: Sequence[Bytes], call: Callable[[Sequence[Bytes], int], int]) -> bool:

@@ -109,7 +109,7 @@ def array_names(keys: Collection[str]) -> dict[str, str]:
 
 
 def group_document() -> bytes:
-    return json.dumps(library("zarr").create_group({}).metadata.to_dict()).encode()
+    return json.dumps(library("zarr").create_group({}, zarr_format=3).metadata.to_dict()).encode()
 
 
 @lru_cache(maxsize=1024)
