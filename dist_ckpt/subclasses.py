@@ -47,6 +47,11 @@ def has_inner_tensors(tensor: torch.Tensor) -> bool:
     return hasattr(type(tensor), "__tensor_flatten__")
 
 
+def is_composite(tensor: torch.Tensor) -> bool:
+    """Whether its inner tensors encode its values, as a quantized tensor's do."""
+    return has_inner_tensors(tensor) and plain_view(tensor) is None
+
+
 def flatten(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
     """The inner tensors by name, and the context that the class needs beside them."""
     names, context = tensor.__tensor_flatten__()

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from math import prod
 
+import torch
+
 from ..geometry import Box, Shape, flat_span
 from ..planning.placements import Piece
 from ..state.notes import SHARD_MARK
@@ -19,10 +21,6 @@ _TABLES = {"qmap", "nf4"}  # Every shard has the same.
 def shard_key(key: str, placed: Placed) -> str:
     """For a shard that is stored as a tensor of its own."""
     return f"{key}{SHARD_MARK}{''.join(str(piece.box) for piece in placed.pieces)}"
-
-
-def can_be_joined(kind: type, placed: Placed) -> bool:
-    return placed.is_whole or (kind.__module__.startswith("torchao.") and len(placed.pieces) == 1)
 
 
 def whole_shape(outer: Placed, name: str, local: Shape) -> Shape | None:
@@ -37,11 +35,20 @@ def whole_shape(outer: Placed, name: str, local: Shape) -> Shape | None:
         if not is_shared and size * length % held:
             return None
         shape.append(1 if is_shared else size * length // held)
-    return tuple(shape) if inner_box(outer, name, tuple(shape)) else None
+    return tuple(shape)
 
 
-def inner_box(outer: Placed, name: str, shape: Shape) -> Box | None:
-    """The shard's part of an inner tensor. None if the shard cuts through a block."""
+def inner_part(kind: type, outer: Placed, name: str, shape: Shape) -> Placed | None:
+    """The shard's part of an inner tensor, around a blank. None if it is no box of that tensor."""
+    is_known = outer.is_whole or (kind.__module__.startswith("torchao.") and len(outer.pieces) == 1)
+    if not is_known or (box := _inner_box(outer, name, shape)) is None:
+        return None
+    blank = torch.empty((), device=outer.local.device).expand(box.sizes)
+    return outer._replace(local=blank, shape=shape, pieces=[Piece(box, ())])
+
+
+def _inner_box(outer: Placed, name: str, shape: Shape) -> Box | None:
+    """None if the shard cuts through a block."""
     if outer.is_whole or name in _TABLES or not shape:
         return Box.whole(shape)
     if (axes := _axes(outer, len(shape))) is None:
@@ -54,10 +61,6 @@ def inner_box(outer: Placed, name: str, shape: Shape) -> Box | None:
         offsets.append(0 if is_shared else start * count // length)
         sizes.append(1 if is_shared else held * count // length)
     return Box(tuple(offsets), tuple(sizes))
-
-
-def inner_placed(outer: Placed, local: object, shape: Shape, box: Box) -> Placed:
-    return outer._replace(local=local, shape=shape, pieces=[Piece(box, ())])  # type: ignore[arg-type]
 
 
 def _axes(outer: Placed, count: int) -> list[tuple[int, int, int]] | None:

@@ -9,27 +9,21 @@ import torch
 
 from ..compat import spread_like
 from ..errors import CheckpointLayoutError, abridge, describe
-from ..geometry import Box, Shape, row_major_strides
+from ..geometry import row_major_strides
 from ..memory import dtype_named, dtype_on
 from ..planning.layout import Copies
 from ..serialization.allowlist import resolve
 from ..state.kinds import Deferred, Expansion, Path, is_dtensor, key_of, mapped
 from ..state.leaves import InferredShard
 from ..state.values import with_values
-from ..subclasses import (
-    DERIVED,
-    PLAIN_TYPES,
-    flatten,
-    has_inner_tensors,
-    plain_view,
-    settings_of,
-)
-from .blocks import can_be_joined, inner_box, inner_placed, shard_key
+from ..subclasses import DERIVED, PLAIN_TYPES, flatten, is_composite, plain_view, settings_of
+from .blocks import inner_part, shard_key
 from .contexts import stored_context
 from .load_context import LoadContext, Unread
 from .placed import Placed, own_shards, place
 
 _SAME_LAYOUT = "load it under the layout that saved it"
+_SAME_QUANTIZATION = "quantize the destination as it was for saving"
 
 
 def request(
@@ -37,7 +31,7 @@ def request(
 ) -> list[InferredShard]:
     """The leaves that fill `tensor` in place. Raises if they could not give it the stored value."""
     stored.taken.add(key)
-    if type(tensor) not in PLAIN_TYPES and (own := own_shards(key, tensor)) is not None:
+    if (own := own_shards(key, tensor)) is not None:
         return own
     placed = place(key, tensor, copies)
     if type(placed.local) in PLAIN_TYPES and key in stored.source.tensors:
@@ -103,50 +97,49 @@ def _own_shard(stored: LoadContext, key: str, placed: Placed) -> tuple[str, Plac
         return key, placed
     if placed.pieces and not stored.info(shard_key(key, placed)):
         raise _cannot_reshard(stored, key)
-    alone = Placed.whole(placed.local, placed.replica_id, placed.copies)
-    return shard_key(key, placed), alone if placed.pieces else alone._replace(pieces=())
+    return shard_key(key, placed), placed.alone()
 
 
 def _request(stored: LoadContext, key: str, placed: Placed) -> list[InferredShard]:
-    local, form = placed.local, stored.form(key)
+    local, form = placed.local, stored.composite(key)
     if not placed.pieces and key not in stored.source.tensors:
         return []
     if hasattr(local, DERIVED):
         stored.before_restoring.append(lambda: setattr(local, DERIVED, None))
-    if not (form and "inner" in form):
-        if has_inner_tensors(local) and plain_view(local) is None and stored.info(key):
+    if form is None:
+        if is_composite(local) and stored.info(key):
             _check_takes_plain_values(key, local)
         return placed.leaves(key)
     kind = type(local)
-    if kind.__qualname__ != form["class"] or list(flatten(local)[0]) != form["inner"]:
+    inner = flatten(local)[0] if kind.__qualname__ == form["class"] else None
+    if inner is None or list(inner) != form["inner"]:
         raise CheckpointLayoutError(
             f"{key!r} is stored as a {form['class']} of {abridge(form['inner'])}, which a "
             f"{kind.__qualname__} cannot hold; quantize or convert the destination as it was "
             "for saving"
         )
     leaves = []
-    for name, part in flatten(local)[0].items():
-        shape, box = _inner_region(stored, key, form, name, placed, kind)
-        if tuple(part.shape) != box.sizes:
+    for name, tensor in inner.items():
+        part = _inner_part(stored, key, form, name, placed, kind)
+        if tensor.shape != part.local.shape:
             raise CheckpointLayoutError(
-                f"{key!r} is stored with other blocks: its {name} needs the shape {box.sizes}, "
-                f"not {tuple(part.shape)}; quantize the destination as it was for saving"
+                f"{key!r} is stored with other blocks: its {name} needs the shape "
+                f"{tuple(part.local.shape)}, not {tuple(tensor.shape)}; {_SAME_QUANTIZATION}"
             )
-        leaves += _request(stored, f"{key}.{name}", inner_placed(placed, part, shape, box))
+        leaves += _request(stored, f"{key}.{name}", part._replace(local=tensor))
     _match_settings(stored, key, form, local)
     return leaves
 
 
-def _inner_region(
+def _inner_part(
     stored: LoadContext, key: str, form: dict[str, Any], name: str, placed: Placed, kind: type
-) -> tuple[Shape, Box]:
+) -> Placed:
     if placed.shape != form["shape"]:
         raise CheckpointLayoutError(
             f"{key!r} has global shape {form['shape']}, but {placed.shape} is requested"
         )
-    shape = stored.unread(f"{key}.{name}").info.shape
-    if can_be_joined(kind, placed) and (box := inner_box(placed, name, shape)):
-        return shape, box
+    if part := inner_part(kind, placed, name, stored.unread(f"{key}.{name}").info.shape):
+        return part
     raise CheckpointLayoutError(
         f"{key!r} is a {form['class']}, whose blocks cannot be cut into the shard "
         f"{abridge([piece.box for piece in placed.pieces])}; {_SAME_LAYOUT}, or in one process"
@@ -175,10 +168,12 @@ def _match_settings(stored: LoadContext, key: str, form: dict[str, Any], local: 
     stored.before_restoring.append(lambda: vars(local).update(vars(rebuilt)))
 
 
-def _new(stored: LoadContext, key: str, placed: Placed, dtype: torch.dtype | None) -> torch.Tensor:
-    like, form = placed.local, stored.form(key)
+def _new(
+    stored: LoadContext, key: str, placed: Placed, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    like, form = placed.local, stored.composite(key)
     sizes = tuple(like.shape)
-    if not (form and "inner" in form and placed.pieces):
+    if form is None or not placed.pieces:
         info = stored.info(key)
         dtype = dtype or (dtype_named(info.dtype) if info and info.dtype else like.dtype)
         return torch.empty(sizes, dtype=dtype_on(like.device, dtype), device=like.device)
@@ -195,12 +190,8 @@ def _new(stored: LoadContext, key: str, placed: Placed, dtype: torch.dtype | Non
         )
     inner = {}
     for name in form["inner"]:
-        shape, box = _inner_region(stored, key, form, name, placed, kind)
-        template = torch.empty((), device=like.device).expand(box.sizes)
-        inner[name] = _new(
-            stored, f"{key}.{name}", inner_placed(placed, template, shape, box), None
-        )
-
+        part = _inner_part(stored, key, form, name, placed, kind)
+        inner[name] = _new(stored, f"{key}.{name}", part)
     context = stored_context(kind, form, sizes, like.device)
     made: torch.Tensor = kind.__tensor_unflatten__(inner, context, sizes, row_major_strides(sizes))
     return made

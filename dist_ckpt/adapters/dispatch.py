@@ -32,7 +32,7 @@ from .destinations import request, with_foreign_tensors
 from .load_context import LoadContext, Need
 from .module_loading import exact_copies
 from .modules import ModuleAdapter, NameTable
-from .optimizer_loading import OptimizerLoad, choose_stage_value
+from .optimizer_loading import OptimizerLoad
 from .optimizer_saving import GROUPS, UNOWNED, optimizer_product
 from .parameters import (
     is_standard,
@@ -46,7 +46,7 @@ from .per_rank import PerRank, expand_per_rank
 from .placed import is_sharded
 from .recording import Recording, Stage
 from .schedulers import fitted_state
-from .stored_optimizer import stage_values, stored_optimizer
+from .stored_optimizer import choose_stage_value, stage_values, stored_optimizer
 from .wrappers import Wrapped, fits, unwrap
 
 
@@ -269,7 +269,7 @@ class LoadAdapters(_Adapters):
             )
 
         self._last_checks.append(fit)
-        return Expansion(product, lambda loaded: loaded if fitted[0] is None else fitted[0])
+        return Expansion(product, lambda loaded: loaded if fitted[0] is ABSENT else fitted[0])
 
 
 def _optimizers_of(scheduler: Any, held: list[Any]) -> list[Any]:

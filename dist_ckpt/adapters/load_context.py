@@ -120,6 +120,11 @@ class LoadContext:
         """What was noted of a tensor subclass."""
         return self.notes.get(SUBCLASSES, {}).get(key)
 
+    def composite(self, key: str) -> dict[str, Any] | None:
+        """The `form` of one that is stored as its inner tensors."""
+        form = self.form(key)
+        return form if form and "inner" in form else None
+
     def info(self, key: str) -> TensorInfo | None:
         """Of any tensor that can be asked for. Without a shape if its shards lie apart."""
         tensors = self.source.tensors
@@ -155,6 +160,14 @@ class LoadContext:
             raise CheckpointLayoutError(f"The checkpoint refers to {key!r}, but does not hold it")
         return Unread(key, info)
 
+    def read(self, key: str, dtype: torch.dtype, box: Box) -> torch.Tensor:
+        """A box of a stored tensor, on the CPU."""
+        shape = self.unread(key).info.shape
+        leaf = ShardedTensor(
+            key, None, dtype, box.sizes, shape, box.offsets, None, allow_shape_mismatch=True
+        )
+        return self.source.read([leaf])[0]
+
     def read_now(self, value: Any) -> Any:
         """`value` with a whole tensor for each `Unread` in it. For small ones."""
 
@@ -162,11 +175,7 @@ class LoadContext:
             if not isinstance(part, Unread):
                 return part
             self.spoken_for.add(part.key)
-            name, shape = part.info
-            leaf = ShardedTensor(
-                part.key, None, dtype_named(name), shape, shape, (0,) * len(shape), None
-            )
-            return self.source.read([leaf])[0]
+            return self.read(part.key, dtype_named(part.info.dtype), Box.whole(part.info.shape))
 
         return mapped(value, read)
 

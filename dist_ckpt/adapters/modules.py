@@ -66,7 +66,7 @@ class NameTable:
         """That of the first of a parameter's names that the checkpoint has."""
         return None
 
-    def stored_names(self, stored: LoadContext, name: str) -> list[str]:
+    def stored_names(self, name: str) -> list[str]:
         """The other names that a parameter had, by which it was tied for saving."""
         return []
 
@@ -166,8 +166,8 @@ class ModuleAdapter(NameTable):
     def stored_key(self, names: list[str]) -> str | None:
         return next(filter(None, map(self._find, names)), None)
 
-    def stored_names(self, stored: LoadContext, name: str) -> list[str]:
-        key = stored.ties.get(self._prefix + name, "")
+    def stored_names(self, name: str) -> list[str]:
+        key = self._stored.ties.get(self._prefix + name, "") if self._stored else ""
         return [key.removeprefix(self._prefix)] if key.startswith(self._prefix) and key else []
 
     def _find(self, name: str, original: str = "") -> str | None:
@@ -187,9 +187,9 @@ class ModuleAdapter(NameTable):
 
     def _is_resized(self, stored: LoadContext, key: str, original: str, value: Any) -> bool:
         """Whether the module will take the stored shape, as an observer of quantization does."""
-        if nn.parameter.is_lazy(value):
-            return stored.info(key) is not None
         info = stored.info(key)
+        if nn.parameter.is_lazy(value):
+            return info is not None
         differs = info and info.dtype and not is_dtensor(value) and info.shape != value.shape
         is_buffer = self.clean(original) not in self.parameters
         return bool(differs) and is_buffer and self._can_load(original)

@@ -18,7 +18,7 @@ from ..state.notes import NAMES, OWNERS, PLACEMENTS, STRIDES
 from ..state.values import with_values
 from ..subclasses import PLAIN_TYPES
 from .destinations import allocate, request
-from .load_context import LoadContext, Unread
+from .load_context import LoadContext, Unread, referred_key
 from .modules import without_wrapper_attributes
 from .nested_state import lift_tensors, lower_tensors
 from .optimizer_saving import GROUPS, UNOWNED
@@ -33,8 +33,8 @@ from .parameters import (
     tensors_of,
 )
 from .placed import empty_dtensor, local_part, sharded_like
-from .recording import Label, Stage, stage_id
-from .stored_optimizer import as_unread, stage_values
+from .recording import Label, stage_id
+from .stored_optimizer import choose_stage_value, stage_values
 
 
 class OptimizerLoad:
@@ -61,8 +61,16 @@ class OptimizerLoad:
         self._saved_groups: list[dict[str, Any]] = saved[GROUPS]
         self._by_label = {label: g for g in self._saved_groups for label in g.get("params", ())}
         self._labels = self._match(saved["state"])
-        staged = [own for stage, own in stage_values(stored, (*path, GROUPS)) if stage]
-        self.saved_stages = [[tuple(g["params"]) for g in own] for own in staged or [saved[GROUPS]]]
+        staged = {stage: own for stage, own in stage_values(stored, (*path, GROUPS)) if stage}
+        self._own_stage = staged.get(self.stage, [])  # Its groups, if this stage had its own.
+        by_stage = staged.values() or [saved[GROUPS]]
+        self.saved_stages = [[tuple(group["params"]) for group in own] for own in by_stage]
+        owners = stored.notes.get(OWNERS, {}).get(self._key, {"stages": [], "ranks": {}})
+        stages = owners["stages"]
+        is_same_layout = len(stages) == stored.size and stages[stored.rank] == stage_id(self.stage)
+        # The ranks that are to hold the state which not all held. In another layout, all are.
+        self._owners: dict[Label, list[int]] = owners["ranks"] if is_same_layout else {}
+        self._gets_copies = bool(stages) and not is_same_layout
         # For each group, the labels of the stored one that it continues.
         self.sources: list[tuple[Label, ...] | None] = []
         self._groups = [self._group(position) for position in range(len(current[GROUPS]))]
@@ -95,7 +103,7 @@ class OptimizerLoad:
             elif mended is not states[tensor]:
                 states[tensor] = mended
         if self._stored.size > 1 and local is self._optimizer:
-            note_loaded(local, has_owners=self._owners is not None and not self._is_same_layout())
+            note_loaded(local, has_owners=self._gets_copies)
 
     def _match(self, state: dict[Label, Any]) -> dict[int, Label]:
         """The label under which each parameter is stored, if it is."""
@@ -130,9 +138,9 @@ class OptimizerLoad:
             if found is None:
                 originals = originals or {original_name(n): label for n, label in labels.items()}
                 others = list(names)
-                for name, own in zip(names, module.names_of(tensor), strict=True) if module else ():
-                    tied = module.stored_names(self._stored, own) if module else []
-                    others += [name.removesuffix(own) + other for other in tied]
+                if module:
+                    for name, own in zip(names, module.names_of(tensor), strict=True):
+                        others += [name.removesuffix(own) + tie for tie in module.stored_names(own)]
                 candidates = map(original_name, others)
                 found = next((originals[name] for name in candidates if name in originals), None)
             if found is not None:
@@ -168,46 +176,36 @@ class OptimizerLoad:
                 )
         return matched
 
-    def _group(self, position: int) -> dict[str, Any]:
+    def _stored_groups(self, position: int) -> list[dict[str, Any]]:
         """Groups are matched by their parameters, and failing that by position."""
-        groups, current = self._saved_groups, self._current[GROUPS][position]
-        labels = {n: self._labels.get(n) for n in current["params"]}
-        found = {
-            id(self._by_label[label]): (number, self._by_label[label])
-            for number, label in labels.items()
-            if label in self._by_label
-        }
-        own_stage = self._own_stage_value(GROUPS)
-        if own_stage is not None and len(own_stage) == len(self._current[GROUPS]):
-            found = {0: (0, own_stage[position])}  # A tied parameter can be in several stages.
-        if not found and len(groups) == len(self._current[GROUPS]):
-            found = {0: (0, groups[position])}
+        groups = self._current[GROUPS]
+        if len(self._own_stage) == len(groups):  # A tied parameter can be in several stages.
+            return [self._own_stage[position]]
+        labels = (self._labels.get(number) for number in groups[position]["params"])
+        found = {id(group): group for label in labels if (group := self._by_label.get(label))}
+        if not found and len(self._saved_groups) == len(groups):
+            return [self._saved_groups[position]]
+        return list(found.values())
+
+    def _group(self, position: int) -> dict[str, Any]:
+        current, found = self._current[GROUPS][position], self._stored_groups(position)
+        self.sources.append(tuple(found[0]["params"]) if found else None)
         if not found and not current["params"]:
-            self.sources.append(None)
             return dict(current)
-        settings = {n: self._stored.read_now(settings_of_group(g)) for n, g in found.values()}
-        distinct = settings
-        if len(settings) > 1:
-            distinct = {
-                n: settings[n] for n in {fingerprint(settings[n]): n for n in settings}.values()
-            }
-        if len(distinct) != 1:
-            names = [self._labels[n] for n in distinct]
+        settings = [self._stored.read_now(settings_of_group(group)) for group in found]
+        if not found or any(fingerprint(own) != fingerprint(settings[0]) for own in settings[1:]):
+            distinct = dict(zip(map(fingerprint, settings), found, strict=True)).values()
+            names = [group["params"][0] for group in distinct]
             raise CheckpointLayoutError(
                 f"Parameter group {position} of {self._key!r} matches no single stored group"
                 + (f": {abridge(names)} were saved with different settings" if names else "")
                 + "; give the optimizer a group for each stored one"
             )
-        self.sources.append(tuple(next(iter(found.values()))[1]["params"]))
-        loaded = next(iter(distinct.values()))
+        loaded = settings[0]
         for name, value in loaded.items():
             if isinstance(value, torch.Tensor) and isinstance(current.get(name), torch.Tensor):
                 loaded[name] = moved(value, current[name].device)
         return dict(current | loaded)
-
-    def _own_stage_value(self, name: str) -> Any:
-        values = stage_values(self._stored, (*self._path, name))
-        return next((value for stage, value in values if stage == self.stage), None)
 
     def _own_unowned(self, saved: dict[str, Any]) -> dict[Any, Any]:
         values = stage_values(self._stored, (*self._path, UNOWNED))
@@ -216,35 +214,26 @@ class OptimizerLoad:
         own = choose_stage_value(values, self.stage, f"{self._key}.state")
         return {} if own is ABSENT else dict(own)
 
-    @property
-    def _owners(self) -> dict[str, Any] | None:
-        return self._stored.notes.get(OWNERS, {}).get(self._key)
-
-    def _is_same_layout(self) -> bool:
-        stages = self._owners["stages"] if self._owners else ()
-        return len(stages) == self._stored.size and stages[self._stored.rank] == stage_id(
-            self.stage
-        )
-
     def _wanted(self) -> set[int]:
         """The parameters whose state this rank is to hold."""
         local = local_optimizer(self._optimizer)
         if local is not self._optimizer:
             own = set(map(id, tensors_of(local)))
             return {n for n, entry in self._parameters.items() if id(entry.tensor) in own}
-        ranks = self._owners["ranks"] if self._owners and self._is_same_layout() else {}
         rank = self._stored.rank
-        return {n for n, label in self._labels.items() if rank in ranks.get(label, (rank,))}
+        return {n for n, label in self._labels.items() if rank in self._owners.get(label, (rank,))}
 
     def _request(self, number: int, saved: dict[Any, Any]) -> Any:
         current = self._current["state"].get(number)
         current = {} if current is None else lift_tensors(current)
 
         def destination(value: Any, path: Path) -> Any:
-            if (unread := as_unread(self._stored, value)) is None:
+            if (key := referred_key(value)) is not None:
+                value = self._stored.unread(key)
+            if not isinstance(value, Unread):
                 return sharded_like(self._parameters[number].tensor, value)
-            tensor = self._destination(number, path, unread, follow(current, path))
-            self.leaves += request(self._stored, unread.key, tensor)
+            tensor = self._destination(number, path, value, follow(current, path))
+            self.leaves += request(self._stored, value.key, tensor)
             return tensor
 
         return lower_tensors(dict(mapped(saved, destination)))
@@ -252,17 +241,17 @@ class OptimizerLoad:
     def _destination(self, number: int, path: Path, unread: Unread, current: Any) -> Any:
         stored, parameter = self._stored, self._parameters[number].tensor
         key, info = unread.key, unread.info
-        is_subclass = stored.form(key) is not None
+        form = stored.form(key)
         if (
             isinstance(current, torch.Tensor)
             and (not info.dtype or current.shape in (info.shape, parameter.shape))
             and (current.ndim or not info.shape)
-            and (type(local_part(current)) not in PLAIN_TYPES or not is_subclass)
+            and (type(local_part(current)) not in PLAIN_TYPES or not form)
         ):
             return current  # If its shape is wrong, matching the request will say so.
         if not info.dtype:
             return allocate(stored, key, parameter)
-        if (form := stored.form(key)) and "inner" not in form:
+        if form and not stored.composite(key):
             raise CheckpointLayoutError(
                 f"{key!r} was a {form['class']}, which cannot be made from its values; let the "
                 "optimizer take a step before loading, so that it makes its state"
@@ -295,23 +284,6 @@ class OptimizerLoad:
         tensor, _, module = self._parameters[number]
         key = module.stored_key(module.names_of(tensor)) if module else None
         return self._stored.info(key) if key else None
-
-
-def choose_stage_value(values: Sequence[tuple[Stage | None, Any]], stage: Stage, key: str) -> Any:
-    """The value of this stage, or the one on which all that had its parameters agree."""
-    own = {label for group in stage for label in group}
-    meeting = []
-    for other, value in values:
-        if other is None or other == stage:
-            return value
-        if not own.isdisjoint(label for group in other for label in group):
-            meeting.append(value)
-    if len(set(map(fingerprint, meeting))) > 1:
-        raise CheckpointLayoutError(
-            f"{key!r} differed between pipeline stages whose parameters this rank now has "
-            "together; load it under the layout that saved it, or leave it out"
-        )
-    return meeting[0] if meeting else ABSENT
 
 
 def _as_loaded(live: Any, loaded: Any, device: torch.device) -> Any:

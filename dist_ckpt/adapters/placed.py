@@ -27,10 +27,11 @@ class Placed(NamedTuple):
     replica_id: ReplicaId
     copies: Copies
 
-    @classmethod
-    def whole(cls, local: torch.Tensor, replica_id: ReplicaId, copies: Copies) -> Placed:
-        shape = tuple(local.shape)
-        return cls(local, shape, [Piece(Box.whole(shape), ())], replica_id, copies)
+    def alone(self) -> Placed:
+        """This rank's shard, as a whole tensor by itself."""
+        shape = tuple(self.local.shape)
+        pieces = [Piece(Box.whole(shape), ())] if self.pieces else []
+        return self._replace(shape=shape, pieces=pieces)
 
     @property
     def is_whole(self) -> bool:
@@ -65,14 +66,14 @@ def local_part(tensor: Any) -> Any:
 
 def place(key: str, tensor: Any, copies: Copies) -> Placed:
     """A DTensor, or a tensor of which each rank that has it has all."""
-    local = local_part(tensor)
+    local, shape = local_part(tensor), tuple(tensor.shape)
     if local.is_meta:
         raise CheckpointLayoutError(
             f"{key!r} is on the meta device, so it holds no values; call to_empty() on the model"
         )
     if local is tensor:
-        return Placed.whole(tensor, 0, copies)
-    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
+        return Placed(local, shape, [Piece(Box.whole(shape), ())], 0, copies)
+    mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return Placed(local, shape, (), (0,), Copies.EQUAL)
@@ -103,6 +104,8 @@ def is_sharded(tensor: Any) -> bool:
 
 def own_shards(key: str, value: Any) -> list[InferredShard] | None:
     """The leaves of what lists its shards itself, for PyTorch DCP. None for anything else."""
+    if type(value) in PLAIN_TYPES:
+        return None
     if hasattr(type(local_part(value)), "__create_write_items__"):
         items = value.__create_write_items__(key, value)
         if any(item.tensor_data is None for item in items):

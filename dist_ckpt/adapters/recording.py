@@ -14,8 +14,8 @@ from ..serialization.fingerprint import fingerprint
 from ..state.kinds import Path
 from ..state.leaves import InferredShard
 from ..state.notes import SUBCLASSES, TIES, Notes
-from ..subclasses import PLAIN_TYPES, flatten, has_inner_tensors, plain_view, settings_of
-from .blocks import can_be_joined, inner_box, inner_placed, shard_key, whole_shape
+from ..subclasses import flatten, has_inner_tensors, plain_view, settings_of
+from .blocks import inner_part, shard_key, whole_shape
 from .contexts import packed_context
 from .placed import Placed, own_shards, place
 
@@ -57,7 +57,7 @@ class Recording:
     _storable: dict[str, bool] = field(default_factory=dict)
 
     def leaves(self, key: str, tensor: Any, copies: Copies = Copies.EQUAL) -> list[InferredShard]:
-        if type(tensor) not in PLAIN_TYPES and (own := own_shards(key, tensor)) is not None:
+        if (own := own_shards(key, tensor)) is not None:
             return own
         placed = place(key, tensor, copies)
         if key in self.revisions.apart:
@@ -75,7 +75,7 @@ class Recording:
 
     def _leaves(self, key: str, placed: Placed) -> list[InferredShard]:
         local, kind = placed.local, type(placed.local)
-        if kind in PLAIN_TYPES or plain_view(local) is not None:
+        if plain_view(local) is not None:
             # torchao quantizes a shard of its state or not, by the shard's size.
             if not placed.is_whole:
                 self.forms[key] = "plain"
@@ -88,12 +88,11 @@ class Recording:
             return []
         inner, context = flatten(local)
         parts = {}
-        for name, part in inner.items() if can_be_joined(kind, placed) else ():
-            shape = whole_shape(placed, name, tuple(part.shape))
-            if shape is not None and (box := inner_box(placed, name, shape)):
-                parts[name] = inner_placed(placed, part, shape, box)
-        if len(parts) < len(inner):
-            return self._apart(key, placed)
+        for name, tensor in inner.items():
+            shape = whole_shape(placed, name, tuple(tensor.shape))
+            if shape is None or (part := inner_part(kind, placed, name, shape)) is None:
+                return self._apart(key, placed)
+            parts[name] = part._replace(local=tensor)
         settings, context = settings_of(context), packed_context(kind, context)
         self.forms[key] = f"joined {[part.shape for part in parts.values()]}"
         self.notes[SUBCLASSES][key] = form | {
@@ -108,10 +107,7 @@ class Recording:
 
     def _apart(self, key: str, placed: Placed) -> list[InferredShard]:
         self.forms[key] = "apart"
-        if not placed.pieces:
-            return []
-        alone = Placed.whole(placed.local, placed.replica_id, placed.copies)
-        return self._leaves(shard_key(key, placed), alone)
+        return self._leaves(shard_key(key, placed), placed.alone()) if placed.pieces else []
 
     def _can_store(self, name: str, context: Any) -> bool:
         """If not, a load needs a destination with the same settings, and says so."""

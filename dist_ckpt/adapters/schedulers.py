@@ -9,9 +9,9 @@ from ..errors import CheckpointLayoutError
 from ..serialization.fingerprint import fingerprint
 from ..state.kinds import ABSENT, Path, follow, key_of, mapped
 from .load_context import LoadContext
-from .optimizer_loading import OptimizerLoad, choose_stage_value
+from .optimizer_loading import OptimizerLoad
 from .recording import Label, Stage
-from .stored_optimizer import StageValue
+from .stored_optimizer import StageValue, choose_stage_value
 
 _PER_GROUP = ("lr", "lrs", "lr_lambdas", "momentums", "base_values")
 _NOT_PER_GROUP = ("_schedulers", "_milestones", "milestones", "_schedule_phases")
@@ -29,30 +29,22 @@ def fitted_state(
 ) -> Any:
     """The state for a scheduler whose groups are another stage's, or in another order.
 
-    None if the one in the common state fits as it is.
+    ABSENT if the one in the common state fits as it is.
     """
     key = key_of(path)
     is_staged = bool(values) and values[0].stage is not None
-    if not values or (not is_staged and optimizer is None):
-        return None
-    if optimizer is None or any(other == stage for other, _ in values):
-        return _chosen(values, stage, key)
-    places = _places(values, optimizer)
+    is_known = any(other == stage for other, _ in values)
+    places = _places(values, optimizer) if optimizer and not is_known else []
     if None in places or not places:
-        return _chosen(values, stage, key) if is_staged else None
+        return choose_stage_value(values, stage, key) if is_staged else ABSENT
     in_order = [(position, len(places)) for position in range(len(places))]
     if len({id(place[0]) for place in places}) == 1 and [p[1:] for p in places] == in_order:
-        return places[0][0] if is_staged else None
+        return places[0][0] if is_staged else ABSENT
     states = {id(state): stored.read_now(state) for state, _, _ in places}
-    return rearranged(key, current, [(states[id(state)], *rest) for state, *rest in places])
+    return _rearranged(key, current, [(states[id(state)], *rest) for state, *rest in places])
 
 
-def _chosen(values: Sequence[StageValue], stage: Stage, key: str) -> Any:
-    value = choose_stage_value(values, stage, key)
-    return None if value is ABSENT else value
-
-
-def _places(values: Sequence[tuple[Stage | None, Any]], optimizer: OptimizerLoad) -> list[Any]:
+def _places(values: Sequence[StageValue], optimizer: OptimizerLoad) -> list[Any]:
     """For each of the optimizer's groups, where the stored schedulers have it."""
     known: dict[tuple[Label, ...], _Place] = {}
     for stage, state in values:
@@ -61,7 +53,7 @@ def _places(values: Sequence[tuple[Stage | None, Any]], optimizer: OptimizerLoad
     return [known.get(labels) if labels is not None else None for labels in optimizer.sources]
 
 
-def rearranged(key: str, current: Any, places: Sequence[Any]) -> Any:
+def _rearranged(key: str, current: Any, places: Sequence[Any]) -> Any:
     first, _, count = places[0]
 
     def arrange(value: Any, path: Path) -> Any:

@@ -101,11 +101,8 @@ def _members(root: Any) -> Iterator[Any]:
 
 def _children(value: Any) -> list[Any]:
     if isinstance(value, dict | list | tuple):
-        return (
-            []
-            if len(value) > _WIDEST
-            else list(value.values() if isinstance(value, dict) else value)
-        )
+        values = value.values() if isinstance(value, dict) else value
+        return list(values) if len(values) <= _WIDEST else []
     members = getattr(value, "__dict__", {})
     is_optimizer = isinstance(value, torch.optim.Optimizer)
     return [

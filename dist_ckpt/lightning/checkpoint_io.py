@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from torch import nn
@@ -31,8 +30,6 @@ from ..storage.location import Location, StorageOptions
 from . import files
 from .layout import sharded_state
 from .restoring import Restoration
-
-Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -81,19 +78,18 @@ class DistCheckpointIO(CheckpointIO):
         """Save from this process alone."""
         apart = copy.copy(self)  # Waiting for the pending saves would need the other ranks.
         apart._queue, apart._pending = None, []
-        apart._save(checkpoint, path, storage_options, None, (), ALONE, in_background=False)
+        apart._save(partial(sharded_state, checkpoint), path, storage_options, ALONE)
 
     def load_checkpoint(
         self, path: Location, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """The whole checkpoint, on the CPU. Lightning itself reads a file, with these arguments."""
-        path, is_ours = self._locate(path, ALONE)
-        if not is_ours:
+        path, restoration = self._open(path, ALONE)
+        if restoration is None:
             location = map_location or "cpu"
             return TorchCheckpointIO().load_checkpoint(path, location, weights_only)  # type: ignore[arg-type]
-        restoration = self._open(path, None, ALONE, in_place=False)
         restoration.number_optimizers()
-        return restoration.fill(partial(self._load, path, ALONE))
+        return restoration.fill()
 
     def remove_checkpoint(self, path: Location) -> None:
         """Delete a checkpoint, but not before the save that displaces it is committed."""
@@ -115,21 +111,18 @@ class DistCheckpointIO(CheckpointIO):
 
     def _save(
         self,
-        checkpoint: dict[str, Any],
+        state_of_rank: Callable[[int], dict[str, Any]],
         path: Location,
         storage_options: StorageOptions,
-        module: nn.Module | None,
-        optimizers: Sequence[torch.optim.Optimizer],
         group: dist.ProcessGroup | None,
         *,
-        in_background: bool,
-        schedulers: Sequence[Any] = (),
+        in_background: bool = False,
     ) -> None:
         options = self._storage_options if storage_options is None else storage_options
         state: dict[str, Any] = {}
 
         def prepare() -> str:
-            state.update(sharded_state(checkpoint, module, optimizers, schedulers, operation.rank))
+            state.update(state_of_rank(operation.rank))
             return os.fspath(path)
 
         # A name may hold a metric that differs between ranks. The first rank's counts.
@@ -163,7 +156,12 @@ class DistCheckpointIO(CheckpointIO):
             self._queue = self._queue or AsyncCallsQueue(self._persistent, timeout=self._timeout)
             self._queue.schedule_async_request(request)
         if stand_in:
-            self._on_first_rank(group, target, lambda _: files.replace_with(stand_in, target))
+            with self._begin(group) as operation:
+                operation.gather_and_decide(
+                    "replacing the file",
+                    lambda: None,
+                    lambda _: files.replace_with(stand_in, target),
+                )
 
     def _poll(self) -> None:
         self._finalize(AsyncCallsQueue.maybe_finalize_async_calls)
@@ -182,54 +180,50 @@ class DistCheckpointIO(CheckpointIO):
             return False
         return True
 
-    def _locate(self, path: Location, group: dist.ProcessGroup | None) -> tuple[str, bool]:
-        """The first rank's path, and whether what is there is ours to read."""
-        return self._on_first_rank(
-            group, path, lambda first: (first, files.is_ours(first, self._storage_options))
-        )
-
     def _open(
         self,
-        path: str,
-        module: nn.Module | None,
+        path: Location,
         group: dist.ProcessGroup | None,
+        module: nn.Module | None = None,
         *,
-        in_place: bool,
-    ) -> Restoration:
-        made: list[Restoration] = []
+        in_place: bool = False,
+    ) -> tuple[str, Restoration | None]:
+        """The first rank's path, and what is there if that is ours to read."""
+        timeout, options = self._timeout, self._storage_options
+        restoration = None
 
-        def work() -> None:
-            opened = open_checkpoint(
-                path, timeout=self._timeout, storage_options=self._storage_options
+        def examine(paths: list[str]) -> tuple[str, bool]:
+            return paths[0], files.is_ours(paths[0], options)
+
+        def read(request: dict[str, Any]) -> None:
+            load(
+                request,
+                source,
+                process_group=group,
+                timeout=timeout,
+                storage_options=options,
+                on_stats=self._on_stats,
+                ranks_at_once=self._ranks_at_once,
+                share_reads=self._share_reads,
             )
-            made.append(Restoration(opened, module, operation.rank, operation.size, in_place))
+
+        def restore() -> None:
+            nonlocal restoration
+            opened = open_checkpoint(source, timeout=timeout, storage_options=options)
+            restoration = Restoration(
+                opened, read, module, operation.rank, operation.size, in_place
+            )
 
         with self._begin(group) as operation:
-            operation.run_on_all("opening the checkpoint", work)
-        return made[0]
-
-    def _load(self, path: str, group: dist.ProcessGroup | None, request: dict[str, Any]) -> None:
-        load(
-            request,
-            path,
-            process_group=group,
-            timeout=self._timeout,
-            storage_options=self._storage_options,
-            on_stats=self._on_stats,
-            ranks_at_once=self._ranks_at_once,
-            share_reads=self._share_reads,
-        )
+            source, is_ours = operation.gather_and_decide(
+                "examining", lambda: os.fspath(path), examine
+            )
+            if is_ours:
+                operation.run_on_all("opening the checkpoint", restore)
+        return source, restoration
 
     def _begin(self, group: dist.ProcessGroup | None) -> CollectiveCall:
         return CollectiveCall(group, "handle a Lightning checkpoint", self._timeout)
-
-    def _on_first_rank(
-        self, group: dist.ProcessGroup | None, path: Location, work: Callable[[str], Result]
-    ) -> Result:
-        with self._begin(group) as operation:
-            return operation.gather_and_decide(
-                "examining", lambda: os.fspath(path), lambda p: work(p[0])
-            )
 
     def _finalize(self, finalize: Callable[[AsyncCallsQueue], object]) -> None:
         if self._queue is None:

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
 from ..errors import CheckpointNotFoundError
-from ..storage.location import StorageOptions, open_store
+from ..storage.location import StorageOptions
 from . import files
 
 _HPC_NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
@@ -56,10 +56,8 @@ def newest_last(trainer: pl.Trainer, options: StorageOptions, *, was_asked_for: 
 def _last_checkpoints(
     callback: ModelCheckpoint, trainer: pl.Trainer, options: StorageOptions
 ) -> set[str]:
+    """Lightning's own search drops a URL's scheme, and then looks on the local disk."""
     folder = os.fspath(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))  # type: ignore[attr-defined]
-    if not open_store(folder, options).is_remote:
-        return callback._find_last_checkpoints(trainer)
-    # Lightning's search drops the scheme, and then looks for the results on the local disk.
     return {
         os.path.join(folder, name)
         for name in files.names_in(folder, options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from datetime import datetime
+from contextlib import suppress
 from pathlib import Path
 
 from fsspec.core import url_to_fs
@@ -40,8 +40,8 @@ def names_in(folder: str, options: StorageOptions) -> list[str]:
 
 def is_unfinished(path: str, options: StorageOptions) -> bool:
     """Whether a save of ours began there and none was committed. A damaged one is finished."""
-    is_link_to_nothing = os.path.islink(path) and not os.path.exists(path)
-    if is_link_to_nothing or _is_empty_directory(path, options):
+    place = _on_disk(path, options)
+    if place and (_is_empty_directory(place) or (place.is_symlink() and not place.exists())):
         return True
     return is_ours(path, options) and not check_is_distributed_checkpoint(
         path, storage_options=options
@@ -54,37 +54,31 @@ def saved_at(path: str, options: StorageOptions) -> float | None:
     # A directory has no time in a bucket, and on a disk an unfinished save changes it.
     if is_ours(path, options) and (record := guard.run(lambda: current_record(guard.store))):
         return folder_time(record.folder).timestamp()
-    filesystem, name = url_to_fs(path, **(options or {}) if guard.store.is_remote else {})
-    if guard.store.is_remote and filesystem.isdir(name):
-        name = f"{name}/{DCP_METADATA}"
-    if not filesystem.exists(name):
-        return None
-    modified: datetime = filesystem.modified(name)
-    return modified.timestamp()
+    filesystem, name = url_to_fs(path, **options or {})
+    for file in (f"{name}/{DCP_METADATA}", name):
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return float(filesystem.modified(file).timestamp())
+    return None
 
 
 def stand_in_for(path: str, options: StorageOptions) -> str | None:
     """Where to save first, if `path` is a local file or a link to a neighbouring checkpoint."""
-    store = open_store(path, options)
-    if store.is_remote:
+    if (place := _on_disk(path, options)) is None:
         return None
-    place = Path(store.path())
-    if place.is_file() or (
-        place.is_symlink() and place.parent.resolve() in place.resolve().parents
-    ):
-        return str(place.with_name(f".{place.name}.new"))
-    return None
+    is_alias = place.is_symlink() and place.parent.resolve() in place.resolve().parents
+    return str(place.with_name(f".{place.name}.new")) if is_alias or place.is_file() else None
 
 
 def replace_with(stand_in: str, path: str) -> None:
     """A directory cannot take a file's place in one step, but it is whole before the file goes."""
-    place = open_store(path).path()
+    folder, name = os.path.split(open_store(path).path())
+    store = open_store(folder)
     try:
-        os.unlink(place)
-        os.rename(stand_in, place)
-    except OSError as error:
+        store.delete_file(name)
+        store.promote(os.path.basename(stand_in), name)
+    except CheckpointingException as error:
         raise CheckpointStorageError(
-            f"The checkpoint is saved as {stand_in}, but cannot replace {place}: {error}"
+            f"The checkpoint is saved as {stand_in}, but cannot replace {path}: {error}"
         ) from error
 
 
@@ -110,13 +104,18 @@ def delete(path: str, options: StorageOptions) -> None:
 
 def delete_if_empty(path: str, options: StorageOptions) -> None:
     """Lightning would take the directory that a failed save leaves for a checkpoint."""
-    if _is_empty_directory(path, options):
+    if (place := _on_disk(path, options)) and _is_empty_directory(place):
         delete(path, options)
 
 
-def _is_empty_directory(path: str, options: StorageOptions) -> bool:
+def _on_disk(path: str, options: StorageOptions) -> Path | None:
+    """Only there can a path be a link or an empty directory, and a directory be renamed."""
     store = open_store(path, options)
-    return not store.is_remote and os.path.isdir(store.path()) and not os.listdir(store.path())
+    return None if store.is_remote else Path(store.path())
+
+
+def _is_empty_directory(place: Path) -> bool:
+    return place.is_dir() and not os.listdir(place)
 
 
 def _holds_our_save(store: Store) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch.strategies import Strategy
 from torch import nn
 
 from ..adapters.dispatch import SaveAdapters
@@ -27,18 +28,16 @@ SCHEDULERS = "lr_schedulers"
 
 
 def sharded_state(
-    checkpoint: Mapping[str, Any],
-    module: nn.Module | None,
-    optimizers: Sequence[torch.optim.Optimizer],
-    schedulers: Sequence[Any],
-    rank: int,
+    checkpoint: Mapping[str, Any], rank: int, strategy: Strategy | None = None
 ) -> dict[str, Any]:
     """The state to save. It shares the checkpoint's tensors, and leaves it unchanged."""
     state = dict(checkpoint)
     referred: dict[str, Any] = {}
-    named = module.named_parameters(remove_duplicate=False) if module else ()
+    trained = strategy.lightning_module if strategy else None
+    module = nn.Module() if trained is None else trained
+    optimizers = strategy.optimizers if strategy else []
+    named = module.named_parameters(remove_duplicate=False)
     parameters = {without_wrapper_attributes(name) for name, _ in named}
-    owner = nn.Module() if module is None else module
 
     def refer(value: Any, path: Path) -> Any:
         if rank and path[:1] == ("callbacks",) and path[-1] == "best_k_models":
@@ -56,13 +55,13 @@ def sharded_state(
         # Without the module there is nothing else to tell its layers which form their state has.
         for name, version in (getattr(checkpoint[WEIGHTS], LAYER_VERSIONS, None) or {}).items():
             adapters.recording.notes[VERSIONS][without_wrapper_attributes(name)] = version
-        adapter = adapters.module(owner, path)
+        adapter = adapters.module(module, path)
         return Expansion(adapter.for_saving(adapters.recording, weights, keep_replicators=True))
 
     def expand_optimizer(optimizer: Any, own: Any, adapters: SaveAdapters, path: Path) -> Expansion:
-        adapters.module(owner, (WEIGHTS,))
-        for position, scheduler in enumerate(schedulers):
-            if getattr(scheduler, "optimizer", None) is optimizer:
+        adapters.module(module, (WEIGHTS,))
+        for position, config in enumerate(strategy.lr_scheduler_configs if strategy else ()):
+            if getattr(config.scheduler, "optimizer", None) is optimizer:
                 adapters.note_scheduler((SCHEDULERS, position), [optimizer])
         return Expansion(adapters.optimizer(optimizer, own, path))
 
@@ -76,7 +75,7 @@ def sharded_state(
             for name, value in state[WEIGHTS].items()
         }
         state[WEIGHTS] = Deferred(partial(expand_weights, weights))
-    if module is not None and len(state.get(OPTIMIZERS) or ()) == len(optimizers) > 0:
+    if len(state.get(OPTIMIZERS) or ()) == len(optimizers) > 0:
         state[OPTIMIZERS] = states = list(state[OPTIMIZERS])
         for position, (optimizer, own) in enumerate(zip(optimizers, states, strict=True)):
             # Lightning gathers the state of other libraries' sharded optimizers on the first rank.

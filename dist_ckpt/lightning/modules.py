@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from functools import partial
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
@@ -23,15 +22,13 @@ def load_from_checkpoint(
 ) -> Module:
     """As `cls.load_from_checkpoint(path, **kwargs)`, which reads only files. It is local."""
     from_file: Any = cls.load_from_checkpoint
-    io = DistCheckpointIO(storage_options=storage_options)
-    path, is_ours = io._locate(path, ALONE)
+    path, restoration = DistCheckpointIO(storage_options=storage_options)._open(path, ALONE)
     module: Module
-    if not is_ours:
+    if restoration is None:
         with no_named_imports(path):
             module = from_file(path, **kwargs)
         return module
-    restoration = io._open(path, None, ALONE, in_place=False)
-    checkpoint = restoration.fill(partial(io._load, path, ALONE))
+    checkpoint = restoration.fill()
     checkpoint.pop(OPTIMIZERS, None)
     # A file is the only public way to Lightning's rules for calling the constructor.
     with tempfile.TemporaryFile() as file, no_named_imports(path):

@@ -28,11 +28,11 @@ from ..loading.own_values import entries_of_others, without_entries
 from ..memory import dtype_name, same_bits
 from ..planning.layout import Copies
 from ..reporting import issue_warnings
-from ..state.kinds import LEAVES, Deferred, Expansion, Path, follow, is_dtensor, mapped
+from ..state.kinds import ABSENT, LEAVES, Deferred, Expansion, Path, follow, is_dtensor, mapped
 from ..state.leaves import InferredShard
 from ..state.notes import VERSIONS
 from ..state.values import with_values
-from ..subclasses import has_inner_tensors, memory_of, plain_view
+from ..subclasses import has_inner_tensors, is_composite, memory_of
 from .layout import OPTIMIZERS, SCHEDULERS, WEIGHTS
 
 Load = Callable[[dict[str, Any]], object]  # Loads a request from the checkpoint, on all ranks.
@@ -45,8 +45,15 @@ class Restoration:
     """
 
     def __init__(
-        self, opened: OpenCheckpoint, module: nn.Module | None, rank: int, size: int, in_place: bool
+        self,
+        opened: OpenCheckpoint,
+        load: Load,
+        module: nn.Module | None,
+        rank: int,
+        size: int,
+        in_place: bool,
     ) -> None:
+        self._load = load
         self._stored = stored = LoadContext(opened._source(), rank, size, tolerates_absence=True)
         stored.outline = opened.read_common()  # Hooks get its plain tensors as they are.
         self._adapters = LoadAdapters({}, stored)
@@ -92,12 +99,11 @@ class Restoration:
                 for group in state[GROUPS]:
                     group["params"] = [numbers[name] for name in group["params"]]
 
-    def fill(self, load: Load) -> dict[str, Any]:
+    def fill(self) -> dict[str, Any]:
         """Read the tensors, and hand the checkpoint over."""
         checkpoint, self.checkpoint = self.checkpoint, {}
-        load({LEAVES: self._leaves})
+        self._read(self._leaves)
         self._leaves, self._tensors, self._live = [], {}, {}
-        self._settle()
         return checkpoint
 
     def restore_optimizers(
@@ -105,7 +111,6 @@ class Restoration:
         optimizers: Sequence[Any],
         schedulers: Sequence[Any],
         checkpoint: Mapping[str, Any],
-        load: Load,
         *,
         strict: bool,
     ) -> None:
@@ -130,8 +135,7 @@ class Restoration:
             self._fit_schedulers(schedulers, checkpoint.get(SCHEDULERS) or [], loads)
             return Expansion(leaves)
 
-        load({LEAVES: Deferred(plan)})
-        self._settle()
+        self._read(Deferred(plan))
         for optimizer, state in zip(optimizers, states, strict=False):
             load_on_this_rank(optimizer, state)
         for own in loads.values():
@@ -180,9 +184,10 @@ class Restoration:
                 values = values or [StageValue(None, states[position])]
                 current = scheduler.state_dict()
                 fitted = fitted_state(self._stored, path, values, current, load.stage, load)
-                states[position] = states[position] if fitted is None else fitted
+                states[position] = states[position] if fitted is ABSENT else fitted
 
-    def _settle(self) -> None:
+    def _read(self, leaves: list[InferredShard] | Deferred) -> None:
+        self._load({LEAVES: leaves})
         stored = self._stored
         while stored.before_restoring:
             stored.before_restoring.pop()()
@@ -229,10 +234,9 @@ class Restoration:
     def _is_stored_kind(self, key: str, tensor: torch.Tensor) -> bool:
         """If not, converting it is left to `load_state_dict`."""
         local, info = local_part(tensor), self._stored.unread(key).info
-        is_composite = has_inner_tensors(local) and plain_view(local) is None
-        is_stored_so = "inner" in (self._stored.form(key) or ())
+        is_stored_so = self._stored.composite(key) is not None
         return not info.dtype or (
-            info.dtype == dtype_name(tensor.dtype) and is_composite == is_stored_so
+            info.dtype == dtype_name(tensor.dtype) and is_composite(local) == is_stored_so
         )
 
     def _resolve(self, value: Any, path: Path) -> Any:

@@ -25,7 +25,7 @@ from ..reporting import log
 from ..state.kinds import is_dtensor
 from ..storage.location import Location, StorageOptions
 from .checkpoint_io import DistCheckpointIO
-from .layout import OPTIMIZERS, WEIGHTS, check_storable
+from .layout import OPTIMIZERS, WEIGHTS, check_storable, sharded_state
 from .loggers import watches_saves
 from .restoring import Restoration, restore_by_number, restore_weights
 
@@ -36,7 +36,7 @@ class _AllRanksTakePart(Strategy):
     """A checkpoint that is not ours goes to the strategy that this is mixed into."""
 
     _in_background = False  # Only while training, whose steps finalize the saves.
-    _source: str | None = None  # The checkpoint last loaded, if restoring from it is our job.
+    _restores = False  # Whether restoring from the checkpoint last loaded is our job.
     _restoration: Restoration | None = None  # Of that checkpoint, unless it is a file.
     _all_stopped: bool | None = None  # What the roll call after an exception found.
     _is_running = False  # Until Lightning has called the callbacks' `on_exception`.
@@ -108,14 +108,11 @@ class _AllRanksTakePart(Strategy):
         # Lightning has SLURM requeue the job as soon as this save returns.
         is_urgent = os.path.basename(filepath).startswith("hpc_ckpt_")
         self.checkpoint_io._save(
-            checkpoint,
+            partial(sharded_state, checkpoint, strategy=self),
             filepath,
             storage_options,
-            self.lightning_module,
-            self.optimizers,
             group,
             in_background=self._in_background and not is_urgent,
-            schedulers=self._schedulers,
         )
         for callback in self._module.trainer.checkpoint_callbacks if self._is_running else ():
             if isinstance(callback, ModelCheckpoint):
@@ -150,46 +147,36 @@ class _AllRanksTakePart(Strategy):
     ) -> dict[str, Any]:
         io = self.checkpoint_io
         io.wait()
-        path, is_ours = io._locate(checkpoint_path, self._group)
-        self._source, self._restoration = path if is_ours else None, None
-        if not is_ours:
-            return self._load_foreign(path, weights_only)
         in_place = not self._has_load_hooks()
-        self._restoration = io._open(path, self._module, self._group, in_place=in_place)
-        return self._restoration.fill(partial(io._load, path, self._group))
+        path, restoration = io._open(checkpoint_path, self._group, self._module, in_place=in_place)
+        self._restores, self._restoration = restoration is not None, restoration
+        return restoration.fill() if restoration else self._load_foreign(path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if self._source is None:
+        if not self._restores:
             super().load_model_state_dict(checkpoint, strict)
         else:
             restore_weights(self._module, checkpoint[WEIGHTS], strict=strict)
 
     @property
     def lightning_restore_optimizer(self) -> bool:
-        return self._source is not None or super().lightning_restore_optimizer
+        return self._restores or super().lightning_restore_optimizer
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if self._source is None:
-            super().load_optimizer_state_dict(checkpoint)
-            return
         restoration, self._restoration = self._restoration, None
-        if restoration is None:
+        if restoration:
+            schedulers = [config.scheduler for config in self.lr_scheduler_configs]
+            strict = self._module.strict_loading
+            restoration.restore_optimizers(self.optimizers, schedulers, checkpoint, strict=strict)
+        elif self._restores:
             for optimizer, state in zip(self.optimizers, checkpoint[OPTIMIZERS], strict=False):
                 restore_by_number(optimizer, state, self._module)
-            return
-        load = partial(self.checkpoint_io._load, self._source, self._group)
-        strict = self._module.strict_loading
-        restoration.restore_optimizers(
-            self.optimizers, self._schedulers, checkpoint, load, strict=strict
-        )
+        else:
+            super().load_optimizer_state_dict(checkpoint)
 
     @property
     def _group(self) -> dist.ProcessGroup | None:
         return None
-
-    @property
-    def _schedulers(self) -> list[Any]:
-        return [config.scheduler for config in self.lr_scheduler_configs]
 
     @property
     def _module(self) -> pl.LightningModule:
@@ -291,6 +278,6 @@ class ModelParallelStrategy(_AllRanksTakePart, strategies.ModelParallelStrategy)
         if not os.path.isfile(path):
             return super()._load_foreign(path, weights_only)
         # Lightning's own loader mixes up the parameters of an optimizer with several groups.
-        self._source = path
+        self._restores = True
         checkpoint: dict[str, Any] = torch.load(path, "cpu", mmap=True, weights_only=weights_only)
         return checkpoint

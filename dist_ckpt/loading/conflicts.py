@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from ..adapters.load_context import LoadContext, Need
 from ..errors import CheckpointLayoutError, abridge
 from ..geometry import Box
 from ..memory import copy_values, same_bits
-from ..state.leaves import ShardedTensor
 from ..state.shards import LocalShards
 from ..subclasses import PLAIN_TYPES, memory_of
 
@@ -60,41 +59,29 @@ def separate_differing_ties(stored: LoadContext, shards: LocalShards, leaves: li
 def _elements_of(tensor: torch.Tensor) -> object:
     """Equal for two views of the same elements, in whichever order of their axes."""
     if type(tensor) in PLAIN_TYPES and tensor.data_ptr():
-        return (
-            tensor.data_ptr(),
-            tensor.dtype,
-            *sorted(zip(tensor.stride(), tensor.shape, strict=True)),
-        )
+        axes = sorted(zip(tensor.stride(), tensor.shape, strict=True))
+        return tensor.data_ptr(), tensor.dtype, *axes
     return memory_of(tensor)
 
 
 def _are_equal(stored: LoadContext, shards: LocalShards, *positions: int) -> bool:
-    specs = [shards.layout[position] for position in positions]
-    boxes = [spec.box for spec in specs if spec.box]
-    dtype = shards.leaf(positions[0]).dtype
+    keys = [shards.layout[position].key for position in positions]
+    boxes = [box for position in positions if (box := shards.layout[position].box)]
     first, second = (shards.leaf(position).data for position in positions)
-    if memory_of(first) != memory_of(second):  # One is transposed, so pieces would not line up.
-        both = (_piece(s.key, dtype, s.shape, box) for s, box in zip(specs, boxes, strict=True))
-        values = stored.source.read(list(both))
-        laid_out = torch.empty_strided(first.shape, first.stride(), dtype=dtype, device="cpu")
-        copy_values(laid_out, values[0].view(first.shape))
-        return same_bits(
-            laid_out.as_strided(second.shape, second.stride()), values[1].view(second.shape)
-        )
-    for parts in zip(*(box.split(_PIECE_BYTES // dtype.itemsize) for box in boxes), strict=True):
-        pieces = [
-            _piece(spec.key, dtype, spec.shape, part)
-            for spec, part in zip(specs, parts, strict=True)
+    dtype = shards.leaf(positions[0]).dtype
+
+    def read(parts: Sequence[Box]) -> list[torch.Tensor]:
+        return [
+            stored.read(key, dtype, part).view(-1) for key, part in zip(keys, parts, strict=True)
         ]
-        if not same_bits(*(piece.view(-1) for piece in stored.source.read(pieces))):
-            return False
-    return True
 
-
-def _piece(key: str, dtype: torch.dtype, shape: tuple[int, ...], box: Box) -> ShardedTensor:
-    return ShardedTensor(
-        key, None, dtype, box.sizes, shape, box.offsets, None, allow_shape_mismatch=True
-    )
+    if memory_of(first) == memory_of(second):
+        pieces = zip(*(box.split(_PIECE_BYTES // dtype.itemsize) for box in boxes), strict=True)
+        return all(same_bits(*read(parts)) for parts in pieces)
+    values, others = read(boxes)  # One is transposed, so pieces would not line up.
+    laid_out = torch.empty_strided(first.shape, first.stride(), dtype=dtype, device="cpu")
+    copy_values(laid_out, values.view(first.shape))
+    return same_bits(laid_out.as_strided(second.shape, second.stride()), others.view(second.shape))
 
 
 def check_unrestored(
@@ -109,9 +96,8 @@ def check_unrestored(
     )
     by_owner = defaultdict(list)
     for key in left:
-        by_owner[max((owner for owner in objects if key.startswith(f"{owner}.")), key=len)].append(
-            key
-        )
+        owners = [owner for owner in objects if key.startswith(f"{owner}.")]
+        by_owner[max(owners, key=len)].append(key)
     for owner, own in by_owner.items():
         is_empty = not any(key.startswith(f"{owner}.") for key in requested)
         if objects[owner] is Need.ALL or (objects[owner] is Need.SOME and is_empty):

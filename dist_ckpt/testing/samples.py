@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..geometry import Shape
-from ..memory import tensor_bytes
+from ..memory import same_bits
 from ..state.leaves import ShardedObject, ShardedTensor
 
 
@@ -24,11 +24,6 @@ def values(
     limit = 2 if dtype is torch.bool else 256
     bits = torch.randint(limit, (count,), dtype=torch.uint8, generator=generator)
     return bits.view(dtype).view(shape)
-
-
-def same_bits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    alike = (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    return alike and tensor_bytes(actual) == tensor_bytes(expected)
 
 
 def slab(
