@@ -7,9 +7,11 @@ its values then come and go through `copy_` alone, since a slice of it may be a 
 from __future__ import annotations
 
 import enum
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from .compat import DISABLED_TORCH_FUNCTION
@@ -21,6 +23,8 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 DERIVED = "_precomputed_scale"
 
 _HOOKS = ("__torch_dispatch__", "__torch_function__")
+_ARRAYS = (torch.Tensor, np.ndarray, np.generic)
+_NUMBERS = (numbers.Number, *_ARRAYS)
 
 
 def plain_view(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -39,7 +43,8 @@ def plain_view(tensor: torch.Tensor) -> torch.Tensor | None:
     inner, context = flatten(tensor)
     if [(part.shape, part.dtype) for part in inner.values()] != [(tensor.shape, tensor.dtype)]:
         return None
-    may_scale = any(type(value) in (int, float) for value in settings_of(context).values())
+    values = (value for _, value in _settings(context) if type(value) is not bool)
+    may_scale = any(isinstance(value, _NUMBERS) for value in values)
     return None if may_scale else plain_view(*inner.values())
 
 
@@ -60,23 +65,29 @@ def flatten(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
 
 def settings_of(context: Any) -> dict[str, Any]:
     """A context as numbers and text, without what may change freely, such as the device."""
-    return dict(_settings(context, ""))
+    settings = {}
+    for name, value in _settings(context):
+        if isinstance(value, _ARRAYS):
+            value = repr(value.tolist())
+        is_plain = value is None or type(value) in (bool, int, float, str)
+        settings[name] = value if is_plain else repr(value)
+    return settings
 
 
-def _settings(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _settings(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     children: Any = ()
-    if isinstance(value, torch.device | torch.dtype) or name.endswith("requires_grad"):
+    # A dtype of one byte says how the values are encoded, and a wider one what they are cast to.
+    is_cast = isinstance(value, torch.dtype) and value.itemsize > 1
+    if is_cast or isinstance(value, torch.device) or name.endswith("requires_grad"):
         return
     if isinstance(value, dict):
         children = value.items()
     elif isinstance(value, list | tuple):
         children = enumerate(value)
-    elif value is None or type(value) in (bool, int, float, str):
-        yield name, value
     elif isinstance(value, enum.Enum):
         yield name, value.name
-    elif isinstance(value, torch.Tensor):
-        yield name, repr(value.tolist())
+    elif value is None or isinstance(value, (str, bytes, torch.dtype, *_NUMBERS)):
+        yield name, value
     else:
         yield name, getattr(value, "__qualname__", type(value).__qualname__)
         is_data = not callable(value) and name.count(".") < 8  # The limit ends a cycle.

@@ -10,7 +10,7 @@ import torch
 from ..compat import spread_like
 from ..errors import CheckpointLayoutError, abridge, describe
 from ..geometry import row_major_strides
-from ..memory import dtype_named, dtype_on
+from ..memory import dtype_name, dtype_named, dtype_on
 from ..planning.layout import Copies
 from ..serialization.allowlist import resolve
 from ..state.kinds import Deferred, Expansion, Path, is_dtensor, key_of, mapped
@@ -125,6 +125,12 @@ def _request(stored: LoadContext, key: str, placed: Placed) -> list[InferredShar
             raise CheckpointLayoutError(
                 f"{key!r} is stored with other blocks: its {name} needs the shape "
                 f"{tuple(part.local.shape)}, not {tuple(tensor.shape)}; {_SAME_QUANTIZATION}"
+            )
+        dtype = stored.unread(f"{key}.{name}").info.dtype
+        if tensor.itemsize == 1 and dtype not in ("", dtype_name(tensor.dtype)):
+            raise CheckpointLayoutError(
+                f"{key!r} has its {name} stored as {dtype}, and a cast to {tensor.dtype} would "
+                f"not keep the values; {_SAME_QUANTIZATION}"
             )
         leaves += _request(stored, f"{key}.{name}", part._replace(local=tensor))
     _match_settings(stored, key, form, local)

@@ -161,6 +161,8 @@ class LoadAdapters(_Adapters):
             has_key = key in stored.source.tensors or key in stored.source.unsupported
             if not (has_key or key in stored.ties or stored.form(key)):
                 return None
+            if not stored.source.is_foreign and path in stored.renamed:
+                return None
             return Expansion(request(stored, key, value, Copies.FIRST), lambda _: value)
         if is_keyed(value):
             key = stored.find(path, key) or key

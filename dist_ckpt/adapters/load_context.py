@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from ..errors import CheckpointLayoutError, parsing
-from ..geometry import Box
+from ..geometry import Box, Shape
 from ..memory import dtype_name, dtype_named
 from ..planning.layout import TensorInfo
 from ..state.kinds import ABSENT, Kind, Path, follow, key_of, kinds_in, mapped
@@ -111,6 +111,11 @@ class LoadContext:
         """Of the subclasses that stood among plain values, unless a conversion renamed them."""
         return {key: path for key, path in self.notes.get(PLACES, {}).items() if self.info(key)}
 
+    @cached_property
+    def renamed(self) -> dict[Path, str]:
+        """The keys of the `placed` tensors whose dotted key another tensor has."""
+        return {path: key for key, (path, _) in self.placed.items() if key != key_of(path)}
+
     @property
     def saved_size(self) -> int | None:
         """The world size, if some entries of the common state belong to certain ranks."""
@@ -160,9 +165,8 @@ class LoadContext:
             raise CheckpointLayoutError(f"The checkpoint refers to {key!r}, but does not hold it")
         return Unread(key, info)
 
-    def read(self, key: str, dtype: torch.dtype, box: Box) -> torch.Tensor:
-        """A box of a stored tensor, on the CPU."""
-        shape = self.unread(key).info.shape
+    def read(self, key: str, dtype: torch.dtype, shape: Shape, box: Box) -> torch.Tensor:
+        """A box of a stored tensor, on the CPU. `shape` may pad it."""
         leaf = ShardedTensor(
             key, None, dtype, box.sizes, shape, box.offsets, None, allow_shape_mismatch=True
         )
@@ -175,7 +179,8 @@ class LoadContext:
             if not isinstance(part, Unread):
                 return part
             self.spoken_for.add(part.key)
-            return self.read(part.key, dtype_named(part.info.dtype), Box.whole(part.info.shape))
+            name, shape = part.info
+            return self.read(part.key, dtype_named(name), shape, Box.whole(shape))
 
         return mapped(value, read)
 

@@ -10,11 +10,11 @@ import torch
 
 from ..errors import CheckpointLayoutError, abridge
 from ..memory import dtype_named, dtype_on, moved
-from ..planning.layout import TensorInfo
+from ..planning.layout import Copies, TensorInfo
 from ..serialization.fingerprint import fingerprint
-from ..state.kinds import ABSENT, Path, follow, is_dtensor, key_of, mapped
+from ..state.kinds import ABSENT, Path, follow, is_dtensor, is_keyed, key_of, mapped
 from ..state.leaves import InferredShard
-from ..state.notes import NAMES, OWNERS, PLACEMENTS, STRIDES
+from ..state.notes import NAMES, OWNERS, PLACEMENTS, SHARED, STRIDES
 from ..state.values import with_values
 from ..subclasses import PLAIN_TYPES
 from .destinations import allocate, request
@@ -35,6 +35,8 @@ from .parameters import (
 from .placed import empty_dtensor, local_part, sharded_like
 from .recording import Label, stage_id
 from .stored_optimizer import choose_stage_value, stage_values
+
+_TEXTS = (str, set, frozenset)  # torch's load_state_dict garbles text, also within a set.
 
 
 class OptimizerLoad:
@@ -75,6 +77,10 @@ class OptimizerLoad:
         self.sources: list[tuple[Label, ...] | None] = []
         self._groups = [self._group(position) for position in range(len(current[GROUPS]))]
         self._unowned = stored.read_now(self._own_unowned(saved))
+        unowned = {name: v for name, v in current["state"].items() if name not in self._parameters}
+        for section in (UNOWNED, "state"):  # The latter, if it is stored by number.
+            self._unowned = with_values(self._unowned, self._in_place(unowned, (section,)))
+        self._shared: dict[str, Any] = {}  # By label, the state that several parameters have.
         self._state: dict[int, Any] = {}
         wanted = self._wanted()
         for number, label in self._labels.items():
@@ -189,7 +195,8 @@ class OptimizerLoad:
 
     def _group(self, position: int) -> dict[str, Any]:
         current, found = self._current[GROUPS][position], self._stored_groups(position)
-        self.sources.append(tuple(found[0]["params"]) if found else None)
+        source = tuple(found[0]["params"]) if found else None
+        self.sources.append(source)
         if not found and not current["params"]:
             return dict(current)
         settings = [self._stored.read_now(settings_of_group(group)) for group in found]
@@ -205,7 +212,23 @@ class OptimizerLoad:
         for name, value in loaded.items():
             if isinstance(value, torch.Tensor) and isinstance(current.get(name), torch.Tensor):
                 loaded[name] = moved(value, current[name].device)
-        return dict(current | loaded)
+        places = (own.index(source) for own in self.saved_stages if source and source in own)
+        in_place = self._in_place(settings_of_group(current), (GROUPS, next(places, position)))
+        return dict(current | with_values(loaded, in_place))
+
+    def _in_place(self, current: dict[Any, Any], where: Path) -> dict[Path, Any]:
+        """Requests the DTensors and subclasses that belong to no parameter. Gives them by path."""
+        found: dict[Path, Any] = {}
+
+        def take(value: Any, path: Path) -> Any:
+            whole = (*self._path, *where, *path)
+            if is_keyed(value) and (key := self._stored.find(whole, key_of(whole))):
+                self.leaves += request(self._stored, key, value, Copies.FIRST)
+                found[path] = value
+            return value
+
+        mapped(current, take)
+        return found
 
     def _own_unowned(self, saved: dict[str, Any]) -> dict[Any, Any]:
         values = stage_values(self._stored, (*self._path, UNOWNED))
@@ -233,6 +256,8 @@ class OptimizerLoad:
             if not isinstance(value, Unread):
                 return sharded_like(self._parameters[number].tensor, value)
             tensor = self._destination(number, path, value, follow(current, path))
+            if label := self._stored.notes.get(SHARED, {}).get(value.key):
+                tensor = self._shared.setdefault(label, tensor)
             self.leaves += request(self._stored, value.key, tensor)
             return tensor
 
@@ -296,7 +321,7 @@ def _as_loaded(live: Any, loaded: Any, device: torch.device) -> Any:
             if is_cast or type(local_part(wanted)) is not type(local_part(value)):
                 is_there = wanted.device == value.device
                 mended[path] = wanted if is_there else moved(wanted, value.device)
-        elif isinstance(wanted, str) and isinstance(value, str) and wanted != value:
+        elif isinstance(wanted, _TEXTS) and isinstance(value, _TEXTS) and wanted != value:
             mended[path] = wanted
         elif isinstance(wanted, deque) and isinstance(value, deque):
             items = (moved(v, device) if isinstance(v, torch.Tensor) else v for v in wanted)

@@ -10,7 +10,7 @@ import torch
 from ..errors import CheckpointLayoutError
 from ..memory import axes_in_memory, why_not_dense
 from ..state.kinds import Path, is_dtensor, is_keyed, key_of
-from ..state.notes import NAMES, PLACEMENTS, STRIDES
+from ..state.notes import NAMES, PLACEMENTS, SHARED, STRIDES
 from .nested_state import lift_tensors
 from .ownership import untouched_state
 from .parameters import Parameter, is_zero_redundancy, naming_fault, settings_of_group, stage_of
@@ -47,14 +47,17 @@ def optimizer_product(
     )
     entries: dict[Label, Any] = {}
     as_loaded, unowned = set(), {}
+    first_keys: dict[int, str] = {}  # By the id of a tensor.
     for number, own in state["state"].items():
         if number not in by_number:
             unowned[number] = own
         elif id(tensor := by_number[number].tensor) not in stale and (own := lift_tensors(own)):
             for kind, value in own.items():
-                is_tensor = by_name and isinstance(value, torch.Tensor) and isinstance(kind, str)
-                if is_tensor or is_keyed(value):
-                    own_key = f"{key}.state.{labels[number]}.{kind}"
+                own_key = f"{key}.state.{labels[number]}.{kind}"
+                is_tensor = isinstance(value, torch.Tensor) and isinstance(kind, str)
+                if is_tensor and (first := first_keys.setdefault(id(value), own_key)) != own_key:
+                    recording.notes[SHARED] |= {first: first, own_key: first}
+                if (by_name and is_tensor) or is_keyed(value):
                     own[kind] = recording.leaves(own_key, value)
                     if is_dtensor(tensor):
                         _note_placements(recording, own_key, value, tensor)

@@ -7,13 +7,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..errors import CheckpointingException
+import torch
+
+from ..errors import CheckpointingException, CheckpointLayoutError
+from ..memory import same_bits
 from ..planning.layout import Copies
 from ..serialization.encoding import encode
 from ..serialization.fingerprint import fingerprint
 from ..state.kinds import Path
 from ..state.leaves import InferredShard
 from ..state.notes import SUBCLASSES, TIES, Notes
+from ..state.shards import LocalShards
 from ..subclasses import flatten, has_inner_tensors, plain_view, settings_of
 from .blocks import inner_part, shard_key, whole_shape
 from .contexts import packed_context
@@ -117,3 +121,21 @@ class Recording:
             except CheckpointingException:
                 self._storable[name] = False
         return self._storable.setdefault(name, True)
+
+
+def check_distinct_keys(shards: LocalShards) -> None:
+    """Two places can give one dotted key, and the second tensor would pass for a replica."""
+    if len({spec.key for spec in shards.layout}) == len(shards.layout):
+        return
+    firsts: dict[object, int] = {}
+    for position, spec in enumerate(shards.layout):
+        first = firsts.setdefault((spec.key, spec.box), position)
+        if spec.box is None or first == position:
+            continue
+        is_inferred = spec.copies or shards.layout[first].copies
+        pair = shards.leaf(first).data, shards.leaf(position).data
+        if is_inferred and all(map(torch.is_tensor, pair)) and not same_bits(*pair):
+            raise CheckpointLayoutError(
+                f"Two different tensors of this rank get the key {spec.key!r}, which is their "
+                "path joined with dots; rename one of the entries that hold them"
+            )

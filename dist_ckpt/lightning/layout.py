@@ -48,7 +48,8 @@ def sharded_state(
             return _checked(value, path)
         key = key_of(path)
         key = f"nested.{key}" if key.startswith((f"{WEIGHTS}.", f"{OPTIMIZERS}.")) else key
-        referred[key] = value
+        while referred.setdefault(key, value) is not value:  # As 1 and "1" give one key.
+            key += "_"
         return {REFERENCE: key}
 
     def expand_weights(weights: dict[str, Any], adapters: SaveAdapters, path: Path) -> Expansion:

@@ -65,15 +65,14 @@ def _elements_of(tensor: torch.Tensor) -> object:
 
 
 def _are_equal(stored: LoadContext, shards: LocalShards, *positions: int) -> bool:
-    keys = [shards.layout[position].key for position in positions]
-    boxes = [box for position in positions if (box := shards.layout[position].box)]
+    specs = [shards.layout[position] for position in positions]
+    boxes = [spec.box for spec in specs if spec.box]
     first, second = (shards.leaf(position).data for position in positions)
     dtype = shards.leaf(positions[0]).dtype
 
     def read(parts: Sequence[Box]) -> list[torch.Tensor]:
-        return [
-            stored.read(key, dtype, part).view(-1) for key, part in zip(keys, parts, strict=True)
-        ]
+        pairs = zip(specs, parts, strict=True)
+        return [stored.read(spec.key, dtype, spec.shape, part).view(-1) for spec, part in pairs]
 
     if memory_of(first) == memory_of(second):
         pieces = zip(*(box.split(_PIECE_BYTES // dtype.itemsize) for box in boxes), strict=True)

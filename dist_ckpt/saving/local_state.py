@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..adapters.dispatch import SaveAdapters
-from ..adapters.recording import Recording, Revisions
+from ..adapters.recording import Recording, Revisions, check_distinct_keys
 from ..commit.record import OWNER_MEMBER
 from ..errors import CheckpointingException, CheckpointLayoutError
 from ..geometry import Box
@@ -85,6 +85,7 @@ class LocalState:
                     check_reachable(spec.key, data)
                     reachable.add(type(data))
                 self.tensors.append(data)
+        check_distinct_keys(self._shards)
         self.common = _with_content_metadata(tree.common(), content_metadata)
         if NOTES in self.common:  # Those of the checkpoint that is being converted.
             self.common = copy.copy(self.common)

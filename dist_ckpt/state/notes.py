@@ -20,6 +20,7 @@ SUBCLASSES = "subclasses"  # The class, and what it needs beside its inner tenso
 PLACES = "places"  # The path of a whole subclass that stood among plain values.
 STRIDES = "strides"  # Of optimizer state that lies in memory in an order of its own.
 PLACEMENTS = "placements"  # The axes that cut optimizer state, if not those of its parameter.
+SHARED = "shared"  # A label, alike for optimizer state that is one tensor under several keys.
 BUFFERS = "buffers"  # A digest of a buffer that is not stored.
 
 VERSIONS = "versions"  # By the name of a submodule, the `_metadata` of Lightning's state dict.
@@ -33,7 +34,7 @@ STAGES = "stages"  # Each pipeline stage's value, with the names of its paramete
 
 HOLDERS = "holders"  # The world "size", and by path the "ranks" that have what not all have.
 
-BY_TENSOR = (TIES, SUBCLASSES, PLACES, STRIDES, PLACEMENTS, BUFFERS)
+BY_TENSOR = (TIES, SUBCLASSES, PLACES, STRIDES, PLACEMENTS, SHARED, BUFFERS)
 SHARD_MARK = "@"
 
 

@@ -163,6 +163,21 @@ def test_a_hook_stores_each_ranks_own_key(ranks, path):
     assert ranks(2).run(resume_position, path) == [10, 11]
 
 
+class Averaging(Drawn):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["means"] = {name: {"net.0.bias": torch.rand(2)} for name in (1, "1")}
+        self.means = checkpoint["means"]
+
+    def on_load_checkpoint(self, checkpoint):
+        self.means = checkpoint["means"]
+
+
+def test_a_hooks_tensors_may_have_one_dotted_key(path):
+    (saved := fit("single", 1, model=Averaging(0))).save_checkpoint(path)
+    resumed = fit("single", 1, model=Averaging(1), resume=path)
+    assert identical(resumed.lightning_module.means, saved.lightning_module.means)
+
+
 def test_the_tie_in_the_first_releases_checkpoint_fills_an_untied_model():
     from tests.ranks.test_frozen import DATA
     from tests.support import frozen
