@@ -16,6 +16,7 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from ..errors import CheckpointCorruptError, CheckpointingException, parsing
+from ..storage.fields import check_fields, encode_json
 from ..storage.store import Checksum, Head, Store, checked_name
 
 FORMAT_VERSION = 1
@@ -39,6 +40,16 @@ _FOOTER = struct.Struct("<II8s")
 _MAGIC = b"DISTCKPT"
 _MARKER_LIMIT = 1 << 20
 _OWNER_BYTES = 256  # OWNER_MEMBER is the archive's first member.
+_RECORD_FIELDS = {
+    "backend": str,
+    "version": int,
+    "folder": str,
+    "index": (int, int),
+    "common": (int, int),
+    "dcp_metadata": (int, int),
+    "replaces": [str],
+    "metrics": {str: float | int},
+}
 
 
 class Format(NamedTuple):
@@ -79,7 +90,7 @@ def save_folders(store: Store) -> list[str]:
 
 def encode_record(record: Record) -> bytes:
     fields = vars(record) | record.format._asdict() | {"format": FORMAT_VERSION}
-    text = json.dumps(fields).encode()
+    text = encode_json(fields)
     return text + _FOOTER.pack(len(text), crc32(text), _MAGIC)
 
 
@@ -106,12 +117,14 @@ def _read_record(store: Store, name: str, size: int) -> Record | None:
         text = store.read_bytes(name, end - length, length) if length <= end else b""
         if not text or crc32(text) != crc:
             raise ValueError("its commit record fails its checksum")
-        fields = json.loads(text)
+        fields = {"metrics": {}} | json.loads(text)
+        check_fields(fields, {"format": int})
         if fields["format"] > FORMAT_VERSION:
             raise CheckpointingException(
                 f"{store.path()} has format version {fields['format']}, and this release reads "
                 f"up to {FORMAT_VERSION}; upgrade dist_ckpt"
             )
+        check_fields(fields, _RECORD_FIELDS)
         record = Record(
             Format(fields["backend"], fields["version"]),
             fields["folder"],
@@ -119,7 +132,7 @@ def _read_record(store: Store, name: str, size: int) -> Record | None:
             Checksum(*fields["common"]),
             Checksum(*fields["dcp_metadata"]),
             tuple(map(checked_name, fields["replaces"])),
-            {name: float(value) for name, value in fields.get("metrics", {}).items()},
+            {name: float(value) for name, value in fields["metrics"].items()},
         )
         if not _FOLDER.fullmatch(record.folder) or any("/" in file for file in record.replaces):
             raise ValueError("its commit record names files outside the checkpoint")
@@ -185,9 +198,6 @@ def read_marker(store: Store) -> Format | None:
         return None
     with parsing(store.path(MEGATRON_JSON)):
         fields = json.loads(store.read_bytes(MEGATRON_JSON, 0, min(size, _MARKER_LIMIT)))
-        named = Format(fields["sharded_backend"], fields.get("sharded_backend_version", 1))
-    if not isinstance(named.backend, str) or not isinstance(named.version, int):
-        raise CheckpointCorruptError(
-            f"{store.path(MEGATRON_JSON)} does not name a backend and version"
-        )
-    return named
+        fields = {"sharded_backend_version": 1} | fields
+        check_fields(fields, {"sharded_backend": str, "sharded_backend_version": int})
+    return Format(fields["sharded_backend"], fields["sharded_backend_version"])

@@ -61,6 +61,7 @@ from ..serialization.packing import (
     end_records,
     whole_member,
 )
+from ..storage.fields import check_fields, encode_json
 from ..storage.location import Location, StorageOptions
 from ..storage.ranged import Extent, RangeReader, Slab
 from ..storage.store import (
@@ -96,7 +97,7 @@ if TYPE_CHECKING:
     from ..memory import dtype_name, dtype_named
     from ..serialization.decoding import Decoder, unpickle_skeleton
     from ..serialization.encoding import encode_as_loaded
-    from ..serialization.inert import unpickle_inert
+    from ..serialization.inert import Record, unpickle_inert
     from ..serialization.references import TensorRef
     from .blobs import Blob, BlobReader, Wanted, fill_from_memory
     from .tensor_read import TensorRead
@@ -114,6 +115,7 @@ else:
         "Decoder": "..serialization.decoding",
         "unpickle_skeleton": "..serialization.decoding",
         "encode_as_loaded": "..serialization.encoding",
+        "Record": "..serialization.inert",
         "unpickle_inert": "..serialization.inert",
         "TensorRef": "..serialization.references",
     }

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from ..memory import find_dtype
+from ..storage.fields import check_fields
 from .placeholder import Placeholder, placeholder_class
 from .references import StorageRef, TensorRef
 
@@ -66,6 +67,8 @@ def _tensor_v3(
     dtype: torch.dtype,
     flags: dict[str, bool] | None = None,
 ) -> torch.Tensor | TensorRef:
+    if flags is not None:
+        check_fields(flags, {str: bool}, "a tensor's metadata")
     conj, neg = bool(flags and flags.get("conj")), bool(flags and flags.get("neg"))
     if isinstance(storage.data, StorageRef):
         return TensorRef(storage.data, dtype, offset, tuple(size), tuple(stride), conj, neg)

@@ -31,8 +31,8 @@ class Record:
 
 
 def unpickle_inert(data: bytes) -> Any:
-    """All but containers, sizes and dtypes become `Record`s, and sets become lists. Of a dict,
-    the entries are kept whose keys are strings or records. Use it under `parsing`."""
+    """All but containers, sizes and dtypes become `Record`s, and sets become lists. A dict's
+    keys become records too unless they are strings. Use it under `parsing`."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
@@ -70,8 +70,8 @@ def unpickle_inert(data: bytes) -> Any:
             first = marks.pop() if code == 0x75 else len(stack) - 2
             if type(target := stack[first - 1]) is dict:
                 for position in range(first, len(stack), 2):
-                    if type(key := stack[position]) is str or type(key) is Record:
-                        target[key] = stack[position + 1]
+                    is_safe = type(key := stack[position]) is str or type(key) is Record
+                    target[key if is_safe else Record("key")] = stack[position + 1]
             del stack[first:]
         elif code == 0x52:  # REDUCE
             args = pop()

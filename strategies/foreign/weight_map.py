@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from dist_ckpt.concurrency import run_parallel
 from dist_ckpt.errors import CheckpointCorruptError, abridge, parsing
 from dist_ckpt.serialization.limits import MAX_JSON_BYTES, parse_json, read_limited
+from dist_ckpt.storage.fields import check_fields
 from dist_ckpt.storage.store import Store, checked_name
 
 
@@ -34,6 +35,7 @@ class FileSet(Generic[File]):
         if indexed:
             with parsing(store.path(name)):
                 index = parse_json(read_limited(store, name, MAX_JSON_BYTES))
+                check_fields(index, {"weight_map": {str: str}})
                 listed = {key: checked_name(file) for key, file in index["weight_map"].items()}
         self.files = open_files(
             store, sorted(set(listed.values())) if indexed else [name], open_file

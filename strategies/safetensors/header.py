@@ -16,6 +16,7 @@ from dist_ckpt.serialization.limits import (
     checked_shape,
     parse_json,
 )
+from dist_ckpt.storage.fields import check_fields
 from dist_ckpt.storage.store import Store
 
 METADATA = "__metadata__"
@@ -60,11 +61,13 @@ class Header:
             if length > MAX_JSON_BYTES:
                 raise ValueError(f"its header claims {length} bytes, over {MAX_JSON_BYTES}")
             fields = parse_json(store.read_bytes(name, start + 8, length))
+            check_fields(fields, {METADATA: dict | None})
             about = fields.pop(METADATA, None) or {}
-            if not all(isinstance(value, str) for value in about.values()):
-                raise ValueError("its __metadata__ holds other values than strings")
+            check_fields(about, {str: str}, METADATA)
+            check_fields(fields, {str: {"dtype": str, "data_offsets": (int, int)}})
             self.metadata = {k: v for k, v in about.items() if k not in _ABOUT_THE_FILE}
             sharding = parse_json(about[_SHARDING]) if _SHARDING in about else None
+            check_fields(sharding or {}, {str: {"saved_offsets": list}})
             self.has_offsets = sharding is not None
             end = start + 8 + length
             for key, entry in fields.items():
@@ -93,7 +96,7 @@ class Header:
             if not shape or shape[-1] % 2:
                 raise ValueError(f"the last axis of {key!r} does not hold whole bytes")
             shape = (*shape[:-1], shape[-1] // 2)
-        begin, end = checked_numbers(fields["data_offsets"])
+        begin, end = fields["data_offsets"]
         if end - begin != prod(shape) * dtype_named(DTYPES[stated]).itemsize:
             raise ValueError(f"the bytes of {key!r} do not fit its shape {shape}")
         box = Box.whole(shape) if offsets is None else Box(checked_numbers(offsets), shape)

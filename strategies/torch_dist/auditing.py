@@ -11,6 +11,7 @@ from dist_ckpt.plugins.toolkit import (
     FileRange,
     Store,
     abridge,
+    check_fields,
     checked_name,
     parse_json,
     parsing,
@@ -34,9 +35,12 @@ def check_integrity(store: Store, needed: Collection[str]) -> list[str]:
     """Compare files with Megatron's manifest. Returns what that leaves unchecked."""
     with parsing(store.path(INTEGRITY)):
         manifest = parse_json(read_limited(store, INTEGRITY, MAX_JSON_BYTES))
+        check_fields(manifest, {"algorithm": str, "files": {str: str}})
         if manifest["algorithm"] != "sha256":
             return [f"{INTEGRITY} uses the unknown algorithm {manifest['algorithm']!r:.40}"]
-        stated = {checked_name(name): str(value) for name, value in manifest["files"].items()}
+        stated: dict[str, str] = {
+            checked_name(name): value for name, value in manifest["files"].items()
+        }
 
     def is_intact(name: str) -> bool:
         return digest(store, FileSpan(name, 0, store.existing_size(name), ())) == stated[name]

@@ -11,9 +11,11 @@ import torch
 from dist_ckpt.plugins.toolkit import (
     MAX_NESTING,
     Box,
+    Record,
     Shape,
     TensorInfo,
     check_chunk,
+    check_fields,
     checked_name,
     checked_numbers,
     checked_shape,
@@ -23,6 +25,13 @@ from dist_ckpt.plugins.toolkit import (
 )
 
 _HIGHEST_RATIO = 1 << 16  # More than zstd reaches on zeros.
+_PLACE_FIELDS = {
+    "relative_path": str,
+    "offset": int,
+    "length": int,
+    "transform_descriptors": list | tuple | None,
+}
+_FIELDS = {"state_dict_metadata": {str: Record}, "storage_data": dict, "mcore_data": dict | None}
 
 
 class FileSpan(NamedTuple):
@@ -76,24 +85,32 @@ class DcpMetadata:
 def parse_metadata(data: bytes) -> DcpMetadata:
     """Raises ValueError and the like on damage, so use it under `parsing`."""
     metadata = unpickle_inert(data).state
+    check_fields(metadata, _FIELDS)
+    indexes = [index.state for index in metadata["storage_data"]]
+    infos = [info.state for info in metadata["storage_data"].values()]
+    check_fields(indexes, [{"fqn": str, "offset": tuple | None}])
+    check_fields(infos, [_PLACE_FIELDS])
+    check_fields([info.get("transform_descriptors") or () for info in infos], [[str]])
+    check_fields(metadata, {str: Any})
+    flattened = metadata.get("mcore_data") or {}
+    check_fields(flattened, {str: {str: Any}}, "'mcore_data'")
     places: dict[tuple[str, Shape | None], FileSpan] = {}
     outline = DcpMetadata()
-    for index, info in metadata["storage_data"].items():
-        offset, length = checked_numbers((info.state["offset"], info.state["length"]))
-        if (file := _text(info.state["relative_path"])) not in outline.files:
+    for index, info in zip(indexes, infos, strict=True):
+        file, offset, length = info["relative_path"], info["offset"], info["length"]
+        if file not in outline.files:
             checked_name(file)
         outline.files[file] = max(outline.files.get(file, 0), offset + length)
-        transforms = tuple(map(_text, info.state.get("transform_descriptors") or ()))
-        place = FileSpan(file, offset, length, transforms)
-        corner = index.state.get("offset")
-        places[_text(index.state["fqn"]), corner and checked_numbers(corner)] = place
+        place = FileSpan(file, offset, length, tuple(info.get("transform_descriptors") or ()))
+        corner = index.get("offset")
+        places[index["fqn"], corner and checked_numbers(corner)] = place
 
     if about := metadata.get("storage_meta"):
         outline.save_id = about.state.get("save_id")
     if isinstance(metadata.get("planner_data"), dict):
+        check_fields(metadata, {"planner_data": {str: [str | int]}})
         outline.paths = {key: _path(path) for key, path in metadata["planner_data"].items()}
     for key, entry in metadata["state_dict_metadata"].items():
-        _text(key)
         if entry.type_name.endswith(".BytesStorageMetadata"):
             if (key, None) not in places:
                 raise ValueError(f"it names no file for {key!r}")
@@ -102,12 +119,13 @@ def parse_metadata(data: bytes) -> DcpMetadata:
         dtype, shape = entry.state["properties"].state[0], checked_shape(entry.state["size"])
         if not isinstance(dtype, torch.dtype):
             raise ValueError(f"{key!r} has the unknown dtype {dtype.type_name}")
-        flattened = (metadata.get("mcore_data") or {}).get(key, {})
-        logical = flattened.get("nd_reformulated_orig_global_shape")
+        logical = flattened.get(key, {}).get("nd_reformulated_orig_global_shape")
         outline.tensors[key] = TensorInfo(
             dtype_name(dtype), shape if logical is None else checked_shape(logical)
         )
         chunks = outline.chunks[key] = []
+        if type(entry.state["chunks"]) not in (list, tuple):
+            raise ValueError(f"the chunks of {key!r} are no list")
         stated = (
             Box(checked_numbers(c.state["offsets"]), checked_numbers(c.state["sizes"]))
             for c in entry.state["chunks"]
@@ -126,16 +144,10 @@ def parse_metadata(data: bytes) -> DcpMetadata:
     return outline
 
 
-def _text(value: object) -> str:
-    if type(value) is not str:
-        raise ValueError("a key or a name in it is no string")
-    return value
-
-
 def _path(steps: Any) -> tuple[str | int, ...]:
     if not 0 < len(steps) <= MAX_NESTING:
         raise ValueError(f"a value is not nested between 1 and {MAX_NESTING} deep")
-    if not all(type(step) is str or (type(step) is int and step >= 0) for step in steps):
+    if type(steps[0]) is not str or any(type(step) is int and step < 0 for step in steps):
         raise ValueError("a value's path holds more than names and list positions")
     return tuple(steps)
 

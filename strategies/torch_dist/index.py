@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import struct
 from array import array
 from collections.abc import Mapping, Sequence
@@ -14,9 +13,10 @@ from dist_ckpt.plugins.toolkit import (
     CheckpointingException,
     Extent,
     TensorInfo,
+    check_fields,
     checked_name,
-    checked_numbers,
     checked_shape,
+    encode_json,
     parse_json,
     parse_object_name,
     within_bounds,
@@ -26,6 +26,7 @@ INDEX_VERSION = 1
 
 _HEADER = struct.Struct("<QQ")  # The lengths of the JSON and of the table.
 _PLACE_COLUMNS = 5  # File, offset, length, start of the tensor's data, first checksum.
+_FIELDS = {"files": [(str, int)], "tensors": [(str, str, list, int)], "objects": [str]}
 
 
 def block_size(item_length: int) -> int:
@@ -73,7 +74,7 @@ def encode_index(tensors: Mapping[str, TensorInfo], files: Sequence[DataFile]) -
         ],
         "objects": list(object_rows),
     }
-    text, numbers = json.dumps(contents, separators=(",", ":")).encode(), table.tobytes()
+    text, numbers = encode_json(contents), table.tobytes()
     return b"".join(
         [_HEADER.pack(len(text), len(numbers)), text, numbers, *(f.crcs for f in files)]
     )
@@ -91,20 +92,20 @@ class Index:
         text_length, table_length = _HEADER.unpack_from(data)
         table_start = _HEADER.size + text_length
         contents = parse_json(data[_HEADER.size : table_start])
+        check_fields(contents, {"version": int})
         if contents["version"] > INDEX_VERSION:
             raise CheckpointingException(
                 f"The torch_dist index has version {contents['version']}; upgrade dist_ckpt"
             )
+        check_fields(contents, _FIELDS)
         self._table = memoryview(data)[table_start : table_start + table_length].cast("q")
         self._crcs = memoryview(data)[table_start + table_length :].cast("I")
-        self._files = [(checked_name(n), checked_numbers([s])[0]) for n, s in contents["files"]]
+        self._files = [(checked_name(name), size) for name, size in contents["files"]]
         self.file_sizes: dict[str, int] = dict(self._files)
         self.tensors: dict[str, TensorInfo] = {}
         self._rows: dict[str, range] = {}
         end = 0
         for key, dtype, shape, count in contents["tensors"]:
-            if type(key) is not str or type(dtype) is not str or count < 0:
-                raise ValueError("it describes a tensor without a key, a dtype or its chunks")
             self.tensors[key] = TensorInfo(dtype, checked_shape(shape))
             width = _PLACE_COLUMNS + 2 * len(shape)
             self._rows[key] = range(end, end := end + count * width, width)
@@ -112,6 +113,8 @@ class Index:
         self.objects: dict[str, int] = dict(zip(contents["objects"], starts, strict=True))
         if end + _PLACE_COLUMNS * len(self.objects) != len(self._table):
             raise ValueError("its table does not have the stated number of rows")
+        if len(self.tensors) < len(contents["tensors"]):
+            raise ValueError("it lists a tensor twice")
         if not all(map(parse_object_name, self.objects)):
             raise ValueError("it lists an object under what is no object's name")
 
@@ -133,7 +136,8 @@ class Index:
         name, size = self._files[file]
         block = block_size(length)
         crcs = self._crcs[first_crc : first_crc - (-length // block)]
-        if not 0 <= offset < offset + length <= size or len(crcs) * block < length:
+        is_inside = min(file, offset, data_start, first_crc) >= 0 and 0 < length <= size - offset
+        if not is_inside or len(crcs) * block < length:
             raise ValueError(f"it places {key!r} outside {name}")
         return StoredChunk(Extent(key, name, offset, length, block, crcs), data_start)
 

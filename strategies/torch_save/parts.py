@@ -15,7 +15,9 @@ from dist_ckpt.memory import dtype_name
 from dist_ckpt.planning.layout import TensorInfo
 from dist_ckpt.planning.placements import Cut, local_pieces
 from dist_ckpt.serialization.limits import check_chunk, checked_numbers, checked_shape
+from dist_ckpt.serialization.placeholder import Placeholder
 from dist_ckpt.serialization.references import TensorRef
+from dist_ckpt.storage.fields import check_fields
 
 from ..foreign.pickled_tensors import attributes, describe_tensor, wrapper_class
 
@@ -60,26 +62,28 @@ def held_parts(value: Any) -> Held | str:
                 raise ValueError("its local tensor does not fit its description")
     except _UnreadableError as error:
         return f"a {kind} {error}"
-    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
-        # The pickle has passed its checksum, so this is another release's form and not damage.
-        return f"a {kind} that is pickled in an unknown form ({type(error).__name__}: {error})"
+    except KeyError as error:
+        # Releases rename attributes. One that is there with a wrong type is damage.
+        return f"a {kind} that is pickled in an unknown form, without {error}"
     return held
 
 
 def _of_sharded_tensor(info: TensorInfo, state: Any) -> Held:
     parts = []
-    for shard in map(attributes, state[0]):
-        place = attributes(shard["metadata"])
+    check_fields(state[0], [Any], "a ShardedTensor's list of shards")
+    for shard in map(_fields, state[0]):
+        place = _fields(shard["metadata"])
         box = Box(checked_numbers(place["shard_offsets"]), checked_numbers(place["shard_sizes"]))
         if box.volume:
             parts.append(Part(box, _local(shard["tensor"])))
-    return Held("ShardedTensor", info, tuple(parts), int(attributes(state[2])["local_world_size"]))
+    [ranks] = checked_numbers([_fields(state[2])["local_world_size"]])
+    return Held("ShardedTensor", info, tuple(parts), ranks)
 
 
 def _of_dtensor(info: TensorInfo, state: Any) -> Held:
-    own = attributes(state)
-    local, spec = _local(own["_local_tensor"]), attributes(own["_spec"])
-    mesh = attributes(spec["mesh"])
+    own = _fields(state)
+    local, spec = _local(own["_local_tensor"]), _fields(own["_spec"])
+    mesh = _fields(spec["mesh"])
     if mesh["_coordinate_on_dim"] is None:  # The rank is not in the mesh.
         return Held("DTensor", info, ())
     coordinate, sizes = checked_numbers(mesh["_coordinate_on_dim"]), _mesh_shape(mesh)
@@ -99,17 +103,26 @@ def _of_dtensor(info: TensorInfo, state: Any) -> Held:
     return Held("DTensor", info, tuple(parts), prod(sizes), coordinate)
 
 
+def _fields(value: Any) -> dict[str, Any]:
+    if not (fields := attributes(value)):
+        raise ValueError(f"a distributed tensor is described by a {type(value).__name__}")
+    check_fields(fields, {str: Any})
+    return fields
+
+
 def _local(value: Any) -> TensorRef:
     if isinstance(value, TensorRef):
         return value
+    if not isinstance(value, Placeholder):
+        raise ValueError("a distributed tensor's local part is no tensor")
     raise _UnreadableError(f"around {describe_tensor(value) or 'something that is no tensor'}")
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:
     if "_layout" not in mesh:  # Up to torch 2.9 the mesh is a tensor of ranks.
         return checked_shape(mesh["mesh"].shape)
-    layout = attributes(mesh["_layout"])
-    axes = [attributes(a)["shape"] for a in layout["axes"]] if "axes" in layout else layout["shape"]
+    layout = _fields(mesh["_layout"])
+    axes = [_fields(a)["shape"] for a in layout["axes"]] if "axes" in layout else layout["shape"]
     # A flattened dimension keeps the sizes that it was made from.
     sizes = [axes] if isinstance(axes, int) else axes
     return tuple(prod(checked_shape([s] if isinstance(s, int) else s)) for s in sizes)
@@ -118,15 +131,18 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
 def _cuts(spec: dict[str, Any], coordinate: Shape, mesh: Shape, ndim: int) -> tuple[Cut, ...]:
     cuts = []
     for placement, part, parts in zip(spec["placements"], coordinate, mesh, strict=True):
-        name, settings = placement.type_name.rpartition(".")[2], attributes(placement)
+        name = placement.type_name.rpartition(".")[2]
         if name == "Replicate" or parts == 1:
             continue
         if name not in ("Shard", "_StridedShard"):
             raise _UnreadableError(
                 f"with the placement {name}; redistribute it to Shard or Replicate before saving"
             )
-        axis, stride = checked_numbers((settings["dim"] % ndim, settings.get("split_factor", 1)))
-        cuts.append(Cut(axis, part, parts, stride))
+        settings = _fields(placement)
+        axis, stride = settings["dim"], settings.get("split_factor", 1)
+        if type(axis) is not int or type(stride) is not int or stride < 0:
+            raise ValueError(f"a {name} has no whole numbers for its axis and its split factor")
+        cuts.append(Cut(axis % ndim, part, parts, stride))
     if any(list(entry.args[1]) != sorted(entry.args[1]) for entry in spec.get("shard_order") or ()):
         raise _UnreadableError("whose mesh dimensions cut it in an order of their own")
     if not 0 < prod(cut.stride for cut in cuts) <= _MOST_PIECES:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.plugins.toolkit import Bytes, CheckpointingException, Checksum, Extent, checked_name
+from dist_ckpt.plugins.toolkit import (
+    Bytes,
+    CheckpointingException,
+    Checksum,
+    Extent,
+    check_fields,
+    checked_name,
+    checked_numbers,
+    checked_shape,
+    encode_json,
+    parse_json,
+    parse_object_name,
+)
 
 from .arrays import CRC32C_BYTES, Array
 from .grid import Grid
@@ -20,6 +31,10 @@ LARGEST_CHUNK_BYTES = 1 << 30
 
 _HEADER = struct.Struct("<Q")  # The length of the JSON.
 _NUMBER = "<u4"
+_FIELDS = {
+    "arrays": [(str, str, str, int, list, list, int | None, (int, int))],
+    "objects": [(str, str, int, int, int)],
+}
 
 
 class ObjectPlace(NamedTuple):
@@ -82,7 +97,7 @@ def encode_index(order: Iterable[str], written: Sequence[Entries]) -> bytes:
         ],
         "objects": [place for entries in written for place in entries.objects],
     }
-    text = json.dumps(contents, separators=(",", ":")).encode()
+    text = encode_json(contents)
     table = (rows[array.key, number] for array, _ in arrays for number in range(array.grid.size))
     return b"".join([_HEADER.pack(len(text)), text, *table])
 
@@ -92,11 +107,13 @@ class Index:
 
     def __init__(self, data: bytes) -> None:
         table_start = _HEADER.size + _HEADER.unpack_from(data)[0]
-        contents = json.loads(data[_HEADER.size : table_start])
+        contents = parse_json(data[_HEADER.size : table_start])
+        check_fields(contents, {"version": int})
         if contents["version"] > INDEX_VERSION:
             raise CheckpointingException(
                 f"The zarr index has version {contents['version']}; upgrade dist_ckpt"
             )
+        check_fields(contents, _FIELDS)
         self.arrays: dict[str, Array] = {}
         self.objects = {row[0]: ObjectPlace(*row) for row in contents["objects"]}
         self._documents: dict[str, Checksum] = {}
@@ -114,6 +131,10 @@ class Index:
             end += array.grid.size * _row_width(array)
         if end != len(self._table):
             raise ValueError("its table does not have the stated number of rows")
+        if len(self.arrays) + len(self.objects) < len(contents["arrays"] + contents["objects"]):
+            raise ValueError("it lists a key twice")
+        if not all(map(parse_object_name, self.objects)):
+            raise ValueError("it lists an object under what is no object's name")
 
     def chunk_extent(self, array: Array, number: int) -> Extent:
         width = _row_width(array)
@@ -132,9 +153,7 @@ class Index:
 
 def checked_grid(shape: Any, chunk: Any) -> Grid:
     """A grid from stored JSON."""
-    for sizes, least in ((shape, 0), (chunk, 1)):
-        if not isinstance(sizes, list) or len(sizes) != len(shape) or len(sizes) > 64:
-            raise ValueError(f"shape {shape!r} and chunks {chunk!r} do not make a grid")
-        if not all(type(size) is int and least <= size < 1 << 62 for size in sizes):
-            raise ValueError(f"{sizes!r} are not valid sizes")
-    return Grid(tuple(shape), tuple(chunk))
+    grid = Grid(checked_shape(shape), checked_numbers(chunk))
+    if len(shape) != len(chunk) or 0 in chunk:
+        raise ValueError(f"shape {shape} and chunks {chunk} do not make a grid")
+    return grid

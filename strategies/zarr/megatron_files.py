@@ -17,6 +17,7 @@ from dist_ckpt.plugins.toolkit import (
     CheckpointCorruptError,
     CheckpointingException,
     Store,
+    check_fields,
     object_name,
     parse_object_name,
     parsing,
@@ -35,6 +36,14 @@ _OBJECT_FILE = re.compile(r"shard_((?:\d+\.)*\d+)?_((?:\d+\.)*\d+)?\.pt", re.ASC
 _NUMPY_TYPE = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16)")
 _DEEPEST = 32
 _LONGEST_DOCUMENT = 1 << 20
+_FIELDS = {
+    "zarr_format": int,
+    "dtype": str,
+    "order": str,
+    "compressor": dict | None,
+    "filters": list | None,
+    "dimension_separator": str | None,
+}
 
 
 class OldArray(NamedTuple):
@@ -117,12 +126,14 @@ def _read_array(store: Store, key: str, size: int, chunk_names: set[str]) -> Old
     name = f"{key}/{ZARRAY}"
     with parsing(store.path(name)):
         fields = json.loads(store.read_bytes(name, 0, min(size, _LONGEST_DOCUMENT)))
+        check_fields(fields, _FIELDS)
+        compressors = [] if fields["compressor"] is None else [fields["compressor"]]
+        check_fields(compressors + (fields.get("filters") or []), [{"id": str}], "a codec")
         grid, stored = checked_grid(fields["shape"], fields["chunks"]), fields["dtype"]
         understood = {
             "zarr_format": fields["zarr_format"] == 2,
-            "dtype": stored == "bfloat16" or _NUMPY_TYPE.fullmatch(str(stored)),
+            "dtype": stored == "bfloat16" or _NUMPY_TYPE.fullmatch(stored),
             "order": fields["order"] in ("C", "F"),
-            "compressor": isinstance(fields["compressor"], dict | None),
             "filters": not fields.get("filters"),
             "dimension_separator": fields.get("dimension_separator") in (None, "."),
         }

@@ -25,7 +25,7 @@ from dist_ckpt.plugins.toolkit import (
     run_parallel,
 )
 
-from .arrays import DOCUMENT, GROUP, Array
+from .arrays import CRC32C_BYTES, DOCUMENT, GROUP, Array
 from .grid import Grid
 from .index import Index
 
@@ -102,6 +102,8 @@ class ZarrReader(CheckpointReader):
         self, ranges: RangeReader, array: Array, number: int, reads: list[TensorRead], verify: bool
     ) -> None:
         extent, step = self._index.chunk_extent(array, number), ranges.slab_bytes
+        if extent.length != array.chunk_bytes + CRC32C_BYTES:
+            raise ValueError(f"the size of {extent.file} is not that of a raw chunk")
         slabs = [slab for read in reads for slab in read.slabs(0, step)]
         end = flat_span(self.chunks(array.key)[number], reads[0].chunk)[1] * array.itemsize
         if verify and any(slab.start + slab.length == end for slab in slabs):
