@@ -93,9 +93,9 @@ class OpenCheckpoint:
 
     def cover_faults(self) -> dict[str, str]:
         """For each tensor whose chunks do not hold every element once, what is wrong."""
-        faults = {}
+        faults, chunks = {}, self._guard.run(lambda: {k: self._chunks(k) for k in self.tensors})
         for key, (_, shape) in self.tensors.items():
-            if 0 not in shape and (fault := find_cover_fault(Box.whole(shape), self._chunks(key))):
+            if 0 not in shape and (fault := find_cover_fault(Box.whole(shape), chunks[key])):
                 kind = "overlapping chunks" if fault.holders else "no stored chunk"
                 faults[key] = f"{kind} for region {fault.region}"
         return faults

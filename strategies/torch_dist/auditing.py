@@ -38,12 +38,13 @@ def check_integrity(store: Store, needed: Collection[str]) -> list[str]:
         check_fields(manifest, {"algorithm": str, "files": {str: str}})
         if manifest["algorithm"] != "sha256":
             return [f"{INTEGRITY} uses the unknown algorithm {manifest['algorithm']!r:.40}"]
-        stated: dict[str, str] = {
-            checked_name(name): value for name, value in manifest["files"].items()
-        }
+        stated: dict[str, str] = manifest["files"]
 
     def is_intact(name: str) -> bool:
-        return digest(store, FileSpan(name, 0, store.existing_size(name), ())) == stated[name]
+        return (
+            digest(store, FileSpan(checked_name(name), 0, store.existing_size(name), ()))
+            == stated[name]
+        )
 
     intact = run_parallel(is_intact, list(stated), store.concurrency)
     if altered := [name for name, good in zip(stated, intact, strict=True) if not good]:

@@ -60,17 +60,19 @@ def inspect(
     key: Annotated[
         str | None, Argument(metavar="[KEY]", help="Draw how this tensor is cut.")
     ] = None,
+    timeout: options.Timeout = _TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:
     """Show what a checkpoint holds, without reading its tensors."""
     from ..ops import inspection
+    from ..ops.storage import Storage
     from .inspection_report import show_inspection
 
     if is_first_rank():
         with reporting():
             found = inspection.survey(
-                path, key, storage_options(storage), inspection.outline_common
+                path, key, Storage(storage_options(storage), timeout), inspection.outline_common
             )
             show_inspection(found, key, as_json)
         raise typer.Exit(_verdict(bool(found.problems), bool(found.unsupported)))
@@ -81,6 +83,7 @@ def verify(
     path: options.Checkpoint,
     finite: Annotated[bool, Option("--finite", help="Also look for NaN and Inf.")] = False,
     memory: options.Memory = _MEMORY,
+    timeout: options.Timeout = _TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:
@@ -94,6 +97,7 @@ def verify(
             finite=finite,
             memory=memory,
             progress=progress,
+            timeout=timeout,
             storage_options=storage_options(storage),
         )
     display.show_verification(found, as_json)
@@ -109,6 +113,7 @@ def diff(
     include: options.Include = None,
     exclude: options.Exclude = None,
     memory: options.Memory = _MEMORY,
+    timeout: options.Timeout = _TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:
@@ -127,6 +132,7 @@ def diff(
                 exclude=exclude or (),
                 memory=memory,
                 progress=progress,
+                timeout=timeout,
                 storage_options=storage_options(storage),
             )
         display.show_comparison(found, as_json)

@@ -16,7 +16,7 @@ Memory = Annotated[str, Option(metavar="SIZE", help="The most memory to use for 
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the checkpoint that is at DST.")]
 Timeout = Annotated[
-    float, Option(metavar="SECONDS", help="How long a save waits for storage or another rank.")
+    float, Option(metavar="SECONDS", help="How long to wait for storage that does not answer.")
 ]
 Include = Annotated[
     list[str] | None,

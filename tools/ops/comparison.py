@@ -20,6 +20,7 @@ from .locations import resolve
 from .selection import Filter, Patterns
 from .simplifier import Simplifier
 from .source import DEFAULT_MEMORY, Meter, Piece, Progress, Size, Source, is_numeric, piece_size
+from .storage import Storage
 
 Status = Literal["equal", "close", "different", "only in A", "only in B", "unsupported"]
 
@@ -70,6 +71,7 @@ def diff(
     exclude: Patterns = (),
     memory: Size = DEFAULT_MEMORY,
     progress: Progress = None,
+    timeout: float | None = None,
     storage_options: StorageOptions = None,
 ) -> Comparison:
     """Compare tensors, objects and common state.
@@ -78,9 +80,10 @@ def diff(
     """
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise CheckpointingException("--rtol and --atol must be finite, and not negative")
-    (path_a, notes_a), (path_b, notes_b) = (resolve(path, storage_options) for path in (a, b))
+    storage = Storage(storage_options, timeout)
+    (path_a, notes_a), (path_b, notes_b) = (resolve(path, storage) for path in (a, b))
     piece_bytes = piece_size(memory, path_a, path_b)
-    sources = [Source(path, piece_bytes, storage_options) for path in (path_a, path_b)]
+    sources = [Source(path, piece_bytes, storage) for path in (path_a, path_b)]
     chosen = Filter(include, exclude)
     left, right = (_values(source, chosen) for source in sources)
     chosen.require_all_used()

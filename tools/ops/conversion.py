@@ -22,6 +22,7 @@ from .selection import Filter, Patterns
 from .sharded_output import FORMATS as SHARDED_FORMATS
 from .sharded_output import write_sharded
 from .source import DEFAULT_MEMORY, Progress, Size, Source, piece_size, size_argument
+from .storage import Storage
 from .torch_output import write_torch
 from .wording import counted, some_of
 
@@ -63,6 +64,7 @@ def convert(
     By default the destination's suffix tells the format, and without one it is "torch_dist".
     In a process group all ranks must call it, and share the work.
     """
+    storage = Storage(storage_options, timeout)
     suffix = os.path.splitext(os.fspath(destination).rstrip("/"))[1].lower()
     target = format_argument(to or _BY_SUFFIX.get(suffix, FORMATS[0]), FORMATS)
     shard_bytes = size_argument("--shard-size", shard_size, 1)
@@ -70,13 +72,13 @@ def convert(
 
     def prepare() -> tuple[ConversionPlan, Destination]:
         is_file = target == "torch" or target == _BY_SUFFIX.get(suffix) == "safetensors"
-        place = Destination(destination, source, overwrite, memory, storage_options, is_file)
-        opened = Source(resolved, piece_size(memory, resolved), storage_options)
+        place = Destination(destination, source, overwrite, memory, storage, is_file)
+        opened = Source(resolved, piece_size(memory, resolved), storage)
         contents = ConversionPlan(opened, Filter(include, exclude), rename or {}, cast_to)
         _refuse_empty(contents, target)
         return contents, place
 
-    with call_on(source, storage_options, process_group, "convert") as (call, resolved, notes):
+    with call_on(source, storage, process_group, "convert") as (call, resolved, notes):
         contents, place = on_each(call, "opening the checkpoint", prepare)
         if target == "safetensors":
             left_out = write_safetensors(contents, place, shard_bytes, call, progress)
@@ -84,9 +86,7 @@ def convert(
             left_out = from_first(call, "writing", lambda: write_torch(contents, place, progress))
         else:
             boxes = partial(_boxes, contents, target)
-            left_out = write_sharded(
-                contents, boxes, target, place, call, progress, process_group, timeout
-            )
+            left_out = write_sharded(contents, boxes, target, place, call, progress, process_group)
         overflowed = from_all(call, "finishing", lambda: list(contents.overflowed))
 
     if skipped := len(contents.source.shapes) - len(contents.keys):

@@ -11,14 +11,13 @@ from dist_ckpt import (
     CheckpointingException,
     CheckpointNotFoundError,
     open_checkpoint,
-    open_store,
 )
 from dist_ckpt.commit.files import delete_drafts
 from dist_ckpt.commit.record import is_save_folder
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location
 
-from .locations import canonical, is_remote, open_file
 from .source import Size, Source, memory_limit
+from .storage import Storage, is_remote
 from .wording import some_of
 
 # Each upload under way holds a copy of its part, which is 8 MB or more.
@@ -35,25 +34,24 @@ class Destination:
         source: Location,
         overwrite: bool,
         memory: Size,
-        storage_options: StorageOptions,
+        storage: Storage,
         is_file: bool = False,
     ) -> None:
         self.overwrite = overwrite
-        self.storage_options = storage_options
         limit = memory_limit(memory)
-        self.address = open_store(location, storage_options).address()
+        self.address, shown = storage.open(location).address(), storage.open(source).path()
         if self.address.startswith(("s3://", "s3a://")):
             uploads = max(1, min(_MOST_UPLOADS, limit // _MEMORY_PER_UPLOAD))
-            self.storage_options = {"max_concurrency": uploads, **(storage_options or {})}
-        if is_file:
-            self.store, self.file = open_file(location, self.storage_options)
-        else:
-            self.store, self.file = open_store(location, self.storage_options), ""
+            options = {"max_concurrency": uploads, **(storage.options or {})}
+            storage = Storage(options, storage.timeout)
+        self.storage = storage
+        self.store, self.file = (
+            storage.open_file(location) if is_file else (storage.open(location), "")
+        )
         self.path = self.store.path(self.file)
         if is_file and os.fspath(location).endswith("/"):
             raise CheckpointingException(f"{self.path}/ names a folder; give the name of a file")
-        shown = open_store(source, storage_options).path()
-        outer, inner = canonical(shown), canonical(self.path)
+        outer, inner = self.store.canonical(shown, self.path)
         if f"{inner}/".startswith(f"{outer}/"):
             relation = "is" if inner == outer else "lies inside"
             raise CheckpointingException(
@@ -68,13 +66,13 @@ class Destination:
 
     def check(self, formats: Collection[str], leftovers: Collection[str] = ()) -> None:
         """Raise unless it is free, or holds one of `formats` and may be overwritten."""
-        local = not is_remote(self.path)
+        exists, is_folder = self.store.wait_for(self._local_entry)
         if self.file:
-            if self.store.list(self.file) or (local and os.path.isdir(self.path)):
+            if self.store.list(self.file) or is_folder:
                 raise CheckpointExistsError(f"{self.path} is a folder; give the name of a file")
             held = [self.file] if self.store.size(self.file) is not None else []
         else:
-            if local and os.path.lexists(self.path) and not os.path.isdir(self.path):
+            if exists and not is_folder:
                 raise CheckpointExistsError(f"{self.path} is a file; give the name of a folder")
             held = [n for n in self.store.list() if n not in leftovers and not is_save_folder(n)]
         if held and not self.overwrite:
@@ -90,20 +88,30 @@ class Destination:
 
     def spare(self, source: Source, names: Iterable[str]) -> None:
         """Raise if replacing or deleting these files would harm the source."""
-        checkpoint = source.checkpoint
+        files = [file.name for file in source.checkpoint.files()]
+        paths = list(map(source.store.path, files))
+        own, folder, *targets = source.store.canonical(
+            self.store.path(), source.store.path(), *paths
+        )
         # The folder is resolved and not the file: replacing a link leaves its target alone.
-        touched = {f"{canonical(self.store.path())}/{name}" for name in names}
-        for file in checkpoint.files():
-            path = checkpoint.store.path(file.name)
-            if touched & {canonical(path), f"{canonical(checkpoint.store.path())}/{file.name}"}:
+        touched = {f"{own}/{name}" for name in names}
+        for file, path, target in zip(files, paths, targets, strict=True):
+            if touched & {target, f"{folder}/{file}"}:
                 raise CheckpointingException(
                     f"Writing to {self.path} would replace {path}, which is part of the source; "
                     "choose another place"
                 )
 
+    def _local_entry(self) -> tuple[bool, bool]:
+        """Whether anything is there, and whether a folder. A store does not show an empty one."""
+        exists = not is_remote(self.path) and os.path.lexists(self.path)
+        return exists, exists and os.path.isdir(self.path)
+
     def _format(self) -> str | None:
         try:
-            found = open_checkpoint(self.address, storage_options=self.storage_options)
+            found = open_checkpoint(
+                self.address, storage_options=self.storage.options, timeout=self.storage.timeout
+            )
         except (CheckpointNotFoundError, CheckpointCorruptError):
             return None
         return found.backend if found.store.path() == self.path else None

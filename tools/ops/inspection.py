@@ -18,6 +18,7 @@ from .locations import resolve
 from .nested_paths import put
 from .selection import array_key
 from .source import DEFAULT_MEMORY, Source, piece_size
+from .storage import Storage
 from .wording import nearest
 
 
@@ -52,10 +53,15 @@ class Inspection:
 
 
 def inspect(
-    path: Location, key: str | None = None, *, storage_options: StorageOptions = None
+    path: Location,
+    key: str | None = None,
+    *,
+    timeout: float | None = None,
+    storage_options: StorageOptions = None,
 ) -> Inspection:
     """Describe a checkpoint without reading sharded data. With `key`, list only that tensor."""
-    return survey(path, key, storage_options, lambda source: source.read_common(whole=True))
+    storage = Storage(storage_options, timeout)
+    return survey(path, key, storage, lambda source: source.read_common(whole=True))
 
 
 def outline_common(source: Source) -> dict[Any, Any]:
@@ -72,11 +78,11 @@ def outline_common(source: Source) -> dict[Any, Any]:
 def survey(
     path: Location,
     key: str | None,
-    storage_options: StorageOptions,
+    storage: Storage,
     read_common: Callable[[Source], dict[Any, Any]],
 ) -> Inspection:
-    resolved, notes = resolve(path, storage_options)
-    source = Source(resolved, piece_size(DEFAULT_MEMORY), storage_options)
+    resolved, notes = resolve(path, storage)
+    source = Source(resolved, piece_size(DEFAULT_MEMORY), storage)
     checkpoint = source.checkpoint
     if key in source.unsupported:
         raise CheckpointLayoutError(f"{key!r} is unsupported: {source.unsupported[key]}")

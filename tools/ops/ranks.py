@@ -9,21 +9,22 @@ from typing import TypeVar, cast
 from torch.distributed import ProcessGroup
 
 from dist_ckpt.distributed.rounds import CollectiveCall
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location
 
 from . import PATIENCE
 from .locations import resolve
+from .storage import Storage
 
 Item = TypeVar("Item")
 
 
 @contextmanager
 def call_on(
-    source: Location, options: StorageOptions, group: ProcessGroup | None, verb: str
+    source: Location, storage: Storage, group: ProcessGroup | None, verb: str
 ) -> Iterator[tuple[CollectiveCall, str, list[str]]]:
     """The call, and what `resolve` gives. Only the wait for ranks to arrive is of usual length."""
     with CollectiveCall(group, f"start to {verb}", None) as arrival:
-        address, notes = from_first(arrival, f"about to {verb}", lambda: resolve(source, options))
+        address, notes = from_first(arrival, f"about to {verb}", lambda: resolve(source, storage))
     with CollectiveCall(group, verb, PATIENCE) as call:
         yield call, address, notes
 

@@ -22,6 +22,7 @@ from .ranks import call_on, from_first, on_each
 from .selection import Filter
 from .sharded_output import FORMATS, check_destination, write_sharded
 from .source import DEFAULT_MEMORY, Progress, Size, Source, piece_size
+from .storage import Storage
 from .target_layout import Layout, parse_layout, read_layout
 from .wording import counted, some_of
 
@@ -76,6 +77,7 @@ def reshard(
 
     In a process group all ranks must call it, and share the work.
     """
+    storage = Storage(storage_options, timeout)
     target = format_argument(to, FORMATS)
     if (shards is None) == (layout is None) or (shards is None and axis is not None):
         raise CheckpointingException("Give either --shards, perhaps with --axis, or --layout")
@@ -85,19 +87,19 @@ def reshard(
     def prepare() -> tuple[Layout, ConversionPlan, dict[str, _Cuts], Destination | None]:
         place = None
         if destination is not None:
-            place = Destination(destination, source, overwrite, memory, storage_options)
+            place = Destination(destination, source, overwrite, memory, storage)
         if layout is None:
             simple = {"parallel": {"shards": shards}, "axes": {"*": {"shards": axis or 0}}}
             wanted = parse_layout(simple, "--shards")
         elif isinstance(layout, Mapping):
             wanted = parse_layout(layout, "The layout")
         else:
-            wanted = read_layout(layout, storage_options)
-        opened = Source(resolved, piece_size(memory, resolved), storage_options)
+            wanted = read_layout(layout, storage)
+        opened = Source(resolved, piece_size(memory, resolved), storage)
         contents = ConversionPlan(opened, Filter((), ()), {}, None)
         return wanted, contents, _plan(wanted, opened, lenient=layout is None), place
 
-    with call_on(source, storage_options, process_group, "reshard") as (call, resolved, notes):
+    with call_on(source, storage, process_group, "reshard") as (call, resolved, notes):
         wanted, contents, plan, place = on_each(call, "opening the checkpoint", prepare)
         spans = {cuts: cuts.spans(wanted.sizes) for cuts in set(plan.values())}
         filled = {c: [[s for s in axis if s[1]] for axis in axes] for c, axes in spans.items()}
@@ -119,7 +121,6 @@ def reshard(
                 call,
                 progress,
                 process_group,
-                timeout,
             )
             path = place.path
 

@@ -41,7 +41,6 @@ def write_sharded(
     call: CollectiveCall,
     progress: Progress,
     process_group: ProcessGroup | None,
-    timeout: float | None,
 ) -> list[str]:
     """Store each tensor in the boxes given for its key. Returns what was left out."""
     source, sidecars, names = contents.source, contents.sidecars, contents.names
@@ -72,9 +71,9 @@ def write_sharded(
             notes=contents.notes.renamed(names),
             overwrite=destination.overwrite,
             metrics=source.checkpoint.metrics,
-            storage_options=destination.storage_options,
+            storage_options=destination.storage.options,
             process_group=process_group,
-            timeout=timeout,
+            timeout=destination.storage.timeout,
         )
         from_first(call, "publishing", sidecars.publish)
     nesting = contents.nesting_lost(contents.sharded_keys)

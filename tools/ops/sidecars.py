@@ -35,7 +35,7 @@ class SidecarFiles:
     """`names` are the files that travel, and `others` what else lies beside the checkpoint."""
 
     def __init__(self, source: Source, dtype: torch.dtype | None) -> None:
-        self._store = store = source.checkpoint.store
+        self._store = store = source.store
         self._piece_bytes = source.piece_bytes
         self._dtype = dtype if dtype in _MODEL_DTYPES else None
         self._drafts: list[Callable[[], None]] = []

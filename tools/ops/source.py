@@ -20,16 +20,14 @@ from dist_ckpt import (
     ShardedObject,
     ShardedTensor,
     open_checkpoint,
-    open_store,
 )
 from dist_ckpt.memory import can_cast, find_dtype
 from dist_ckpt.memory import dtype_name as dtype_name
 from dist_ckpt.state.kinds import key_of
 from dist_ckpt.state.notes import Notes
-from dist_ckpt.storage.location import StorageOptions
 
-from .locations import is_remote
 from .simplifier import check_nesting
+from .storage import BoundedStore, Storage, is_remote
 from .wording import format_size, parse_size, some_of
 
 Size = int | str
@@ -92,10 +90,14 @@ class Meter:
 
 
 class Source:
-    def __init__(self, address: str, piece_bytes: int, storage_options: StorageOptions) -> None:
+    def __init__(self, address: str, piece_bytes: int, storage: Storage) -> None:
         self.piece_bytes = piece_bytes
         opened = partial(
-            open_checkpoint, address, memory_budget=piece_bytes, storage_options=storage_options
+            open_checkpoint,
+            address,
+            memory_budget=piece_bytes,
+            storage_options=storage.options,
+            timeout=storage.timeout,
         )
         try:
             self.checkpoint = opened(common_tensors=True)
@@ -105,10 +107,8 @@ class Source:
         self.unsupported = dict(self.checkpoint.unsupported)
         # The places of the plain tensors in the common state.
         self.plain = {key: self.checkpoint.key_paths[key] for key in self.checkpoint.common_keys}
-        is_file = self.checkpoint.is_file
-        self.path = (
-            open_store(address, storage_options) if is_file else self.checkpoint.store
-        ).path()
+        self.store = BoundedStore(self.checkpoint.store, storage.timeout)
+        self.path = (storage.open(address) if self.checkpoint.is_file else self.store).path()
         self.shapes = {key: info.shape for key, info in self.checkpoint.tensors.items()}
         self.dtypes: dict[str, torch.dtype] = {}
         for key, info in self.checkpoint.tensors.items():
@@ -135,7 +135,7 @@ class Source:
         return [box for box in self.checkpoint.chunks(key) if box.volume]
 
     def file_faults(self) -> list[str]:
-        path = self.checkpoint.store.path
+        path = self.store.path
         return [
             f"{path(name)} is missing"
             if size is None

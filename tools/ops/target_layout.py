@@ -11,10 +11,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from dist_ckpt import CheckpointLayoutError
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location
 
-from .locations import open_file
 from .selection import capture
+from .storage import Storage
 from .wording import nearest, some_of
 
 if sys.version_info >= (3, 11):
@@ -63,8 +63,8 @@ class Layout:
         return assigned
 
 
-def read_layout(location: Location, storage_options: StorageOptions) -> Layout:
-    store, name = open_file(location, storage_options)
+def read_layout(location: Location, storage: Storage) -> Layout:
+    store, name = storage.open_file(location)
     path, size = store.path(name), store.size(name)
     if size is None:
         raise CheckpointLayoutError(f"There is no layout file at {path}")

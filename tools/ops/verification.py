@@ -11,12 +11,13 @@ from typing import TypeVar
 import torch
 from torch.distributed import ProcessGroup
 
-from dist_ckpt import CheckpointCorruptError, open_store
+from dist_ckpt import CheckpointCorruptError
 from dist_ckpt.distributed.rounds import CollectiveCall
 from dist_ckpt.storage.location import Location, StorageOptions
 
 from .ranks import call_on, from_all, own_share
 from .source import DEFAULT_MEMORY, Meter, Piece, Progress, Size, Source, is_numeric, piece_size
+from .storage import Storage
 from .wording import counted, message_of, some_of
 
 Item = TypeVar("Item")
@@ -48,6 +49,7 @@ def verify(
     memory: Size = DEFAULT_MEMORY,
     progress: Progress = None,
     process_group: ProcessGroup | None = None,
+    timeout: float | None = None,
     storage_options: StorageOptions = None,
 ) -> Verification:
     """Check cover, sizes and checksums; with `finite`, also that no tensor holds NaN or Inf.
@@ -55,19 +57,20 @@ def verify(
     Damage is returned, not raised. In a process group all ranks must call it, and share the work.
     """
     source: Source
+    storage = Storage(storage_options, timeout)
 
     def open_source() -> str | None:
         nonlocal source
         try:
-            source = Source(resolved, piece_size(memory, resolved), storage_options)
+            source = Source(resolved, piece_size(memory, resolved), storage)
         except CheckpointCorruptError as error:
             return message_of(error)
         return None
 
-    with call_on(path, storage_options, process_group, "verify") as (call, resolved, notes):
+    with call_on(path, storage, process_group, "verify") as (call, resolved, notes):
         if damage := list(filter(None, from_all(call, "opening the checkpoint", open_source))):
             unread = ["All data, since the checkpoint does not open"]
-            shown = open_store(resolved, storage_options).path()
+            shown = storage.open(resolved).path()
             return Verification(shown, 0, 0, 0, damage[:1], unread, notes)
         shares = from_all(call, "verifying", lambda: _check_share(source, call, finite, progress))
     problems = list(dict.fromkeys(problem for share in shares for problem in share.problems))
