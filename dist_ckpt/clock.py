@@ -35,12 +35,12 @@ def sleep(seconds: float) -> None:
         time.sleep(min(left, _LONGEST_GAP / 2))
 
 
-def parse_timeout(timeout: float | timedelta | None) -> float:
+def parse_timeout(timeout: float | timedelta | None, name: str = "timeout") -> float:
     if timeout is None:
         return DEFAULT_TIMEOUT
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds <= 0:
         raise CheckpointingException(
-            f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}"
+            f"{name} must be a positive number of seconds or a timedelta, not {timeout!r}"
         )
     return seconds

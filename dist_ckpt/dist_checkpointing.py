@@ -66,7 +66,9 @@ from .state.prefixes import (
 from .storage.location import open_store
 from .storage.store import Store
 from .training.manager import CheckpointManager
-from .training.run_folder import Retention, RunFolder, SavedStep
+from .training.retention import Retention
+from .training.run_folder import RunFolder
+from .training.steps import SavedStep
 from .training.triggers import Preempted
 
 __all__ = [

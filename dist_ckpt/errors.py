@@ -33,6 +33,10 @@ class CheckpointExistsError(CheckpointStorageError, FileExistsError):
     """The location holds a checkpoint, and `overwrite=False` was given."""
 
 
+class AccessDeniedError(CheckpointStorageError):
+    """A file cannot be reached for a lasting reason of its own, such as its permissions."""
+
+
 class CheckpointWarning(UserWarning):
     """An operation succeeded, but a value is not what the caller may assume."""
 
@@ -43,6 +47,7 @@ PUBLIC_ERRORS: tuple[type[CheckpointingException], ...] = (
     CheckpointNotFoundError,
     CheckpointTimeoutError,
     CheckpointExistsError,
+    AccessDeniedError,
     CheckpointStorageError,
     CheckpointingException,
 )

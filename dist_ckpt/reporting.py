@@ -61,8 +61,8 @@ class Stopwatch:
 # Call these after the last round: a callback or a warnings filter can raise on one rank alone.
 
 
-def report_stats(stats: CheckpointStats, callback: StatsCallback) -> None:
-    log.log(logging.DEBUG if stats.rank else logging.INFO, "%s", stats)
+def report_stats(stats: CheckpointStats, callback: StatsCallback, remark: str = "") -> None:
+    log.log(logging.DEBUG if stats.rank else logging.INFO, "%s%s", stats, remark)
     if callback is not None:
         callback(stats)
 

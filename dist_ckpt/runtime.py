@@ -7,13 +7,15 @@ ends, by return, by exception or by SIGTERM, is finished first.
 from __future__ import annotations
 
 import atexit
+import inspect
 import logging
 import os
 import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
@@ -54,6 +56,8 @@ class Runtime(Parts):
         self._previous_handler: Any = None  # The program's own, while listeners replace it.
         self._depth = 0
         self._is_terminating = False
+        self._interrupt_handler: Any = None  # The program's own, while Ctrl-C is held back.
+        self._is_interrupted = False
 
     def finish_at_exit(self, work: PendingWork) -> bool:
         """The calling thread is the trainer's. Returns False if the program is ending already."""
@@ -101,21 +105,61 @@ class Runtime(Parts):
 
     @contextmanager
     def deferring_termination(self) -> Iterator[None]:
-        """Around code that changes pending work: a SIGTERM takes effect when it is done."""
+        """Around code that changes pending work: SIGTERM or Ctrl-C takes effect when it is done."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        self._depth += 1
-        self._hold_sigterm(True)
+        with self.uninterrupted():
+            self._depth += 1
+            self._hold_sigterm(True)
+            try:
+                yield
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    if self._is_terminating:
+                        self._terminate()
+                    # A handler cannot run while a collective blocks, so it stays only if needed.
+                    self._hold_sigterm(bool(self._work and self._work.is_pending()))
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Around steps that belong together: Ctrl-C waits for their end, unless it is repeated."""
+        return self._holding_interrupt(True)
+
+    def interruptible(self, allowed: bool = True) -> AbstractContextManager[None]:
+        """Around a wait among those steps that can be left, or taken up again, at any point."""
+        return self._holding_interrupt(False) if allowed else nullcontext()
+
+    @contextmanager
+    def _holding_interrupt(self, hold: bool) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or hold == bool(self._interrupt_handler):
+            yield
+            return
         try:
+            self._hold_interrupt(hold)
             yield
         finally:
-            self._depth -= 1
-            if not self._depth:
-                if self._is_terminating:
-                    self._terminate()
-                # A Python handler cannot run while a collective blocks, so it stays only if needed.
-                self._hold_sigterm(bool(self._work and self._work.is_pending()))
+            self._hold_interrupt(not hold)
+
+    def _hold_interrupt(self, hold: bool) -> None:
+        current, own = signal.getsignal(signal.SIGINT), self._interrupt_handler
+        if hold and callable(current) and not own:
+            signal.signal(signal.SIGINT, partial(self._on_interrupt, current))
+            self._interrupt_handler = current
+        elif own and not hold:
+            self._interrupt_handler = None
+            if getattr(current, "func", None) == self._on_interrupt:
+                signal.signal(signal.SIGINT, own)
+            if self._is_interrupted:
+                self._on_interrupt(own, signal.SIGINT, inspect.currentframe())
+
+    def _on_interrupt(self, handler: Callable[..., object], *arguments: object) -> None:
+        self._is_interrupted = not self._is_interrupted
+        if self._is_interrupted:
+            log.warning("Ctrl-C takes effect once the save is safe; a second one does at once")
+        else:
+            handler(*arguments)
 
     def _has_handler(self) -> bool:
         return bool(signal.getsignal(signal.SIGTERM) == self._on_sigterm)
@@ -169,6 +213,8 @@ class Runtime(Parts):
             self._work.disown()
         if self._has_handler():
             signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
+        if self._interrupt_handler:
+            signal.signal(signal.SIGINT, self._interrupt_handler)
         _inherited.append(self._parts)
         self.__init__()  # type: ignore[misc]
         self._after_fork()

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support.async_support import EARLIER_BUFFERS, buffers
 from tests.support.ranks import Ranks
 from tests.support.s3 import keep_away_from_aws, s3  # noqa: F401
 from tests.support.s3_proxy import proxy  # noqa: F401
@@ -38,6 +39,11 @@ def ranks():
     yield world
     for running in worlds.values():
         running.close()
+
+
+@pytest.fixture(autouse=True)
+def _count_only_own_buffers():
+    EARLIER_BUFFERS.update(buffers())
 
 
 @pytest.fixture

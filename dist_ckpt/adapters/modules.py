@@ -111,6 +111,7 @@ class ModuleAdapter(NameTable):
             elif parameter is None:
                 # Buffers, such as running means, may differ between replicas; DDP's are rank 0's.
                 product[name] = recording.leaves(key, value, Copies.FIRST)
+                recording.buffers.update(leaf.key for leaf in product[name])
             elif (first := self._first_name(name, parameter, value, firsts)) == name:
                 product[name] = recording.leaves(key, value)
             else:

@@ -58,6 +58,7 @@ class Recording:
     optimizers: dict[str, OptimizerFacts] = field(default_factory=dict)
     # How a shard is stored, by key, where another rank might decide otherwise.
     forms: dict[str, str] = field(default_factory=dict)
+    buffers: set[str] = field(default_factory=set)  # The keys of modules' buffers.
     _storable: dict[str, bool] = field(default_factory=dict)
 
     def leaves(self, key: str, tensor: Any, copies: Copies = Copies.EQUAL) -> list[InferredShard]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -54,15 +52,3 @@ def finalize_saves_to(
         return  # The operation itself raises this, on all ranks.
     pending().finalize_at(location, group_for(group))
     pending().await_clean_ups(location)
-
-
-@contextmanager
-def paused_gc() -> Iterator[None]:
-    """A call makes many small objects and no garbage; collecting would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -18,13 +18,12 @@ from ..reporting import StatsCallback, issue_warnings, log, report_stats
 from ..state.restoring import LiveState
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
-from .arguments import chosen_strategy, finalize_saves_to, paused_gc, positive_int
+from .arguments import chosen_strategy, finalize_saves_to, positive_int
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-@paused_gc()
 def load(
     sharded_state_dict: Mapping[Any, Any],
     checkpoint_dir: Location,

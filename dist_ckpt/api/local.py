@@ -34,7 +34,7 @@ from ..state.leaves import ShardedObject, ShardedTensor, StateDict
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..state.values import with_values
-from ..storage.guard import guard_location
+from ..storage.guard import StallGuard, guard_location
 from ..storage.location import Location, StorageOptions
 from .opened import OpenCheckpoint, open_checkpoint
 
@@ -45,9 +45,12 @@ def check_is_distributed_checkpoint(
     checkpoint_dir: Location, *, storage_options: StorageOptions = None
 ) -> bool:
     """Whether the location holds a committed checkpoint. It need not be undamaged."""
-    if not checkpoint_dir:
-        return False
-    guard = guard_location(checkpoint_dir, storage_options)
+    return bool(checkpoint_dir) and holds_checkpoint(
+        guard_location(checkpoint_dir, storage_options)
+    )
+
+
+def holds_checkpoint(guard: StallGuard) -> bool:
     try:
         guard.run(lambda: discover.locate(guard.store, verify=False, distributed_only=True))
     except CheckpointNotFoundError:
@@ -56,7 +59,7 @@ def check_is_distributed_checkpoint(
         raise
     except CheckpointingException:
         # A caller who heard "no" would start from scratch, and save over what can be rescued.
-        return guard.store.size(DCP_METADATA) is not None
+        return guard.run(partial(guard.store.size, DCP_METADATA)) is not None
     return True
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -10,10 +10,12 @@ import torch
 
 from ..clock import DEFAULT_TIMEOUT
 from ..commit.record import COMMON_PT, DCP_METADATA, INDEX, MEGATRON_JSON, common_name
+from ..concurrency import run_parallel
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, find_cover_fault
 from ..loading import discover
 from ..loading.fill import DEFAULT_MEMORY_BUDGET, ShardLoader, placeholder_warnings
+from ..loading.late_reads import await_late_reads
 from ..loading.source import CheckpointSource
 from ..memory import dtype_named
 from ..planning.layout import TensorInfo
@@ -29,7 +31,7 @@ from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..storage.guard import StallGuard, guard_location
 from ..storage.location import Location, StorageOptions
-from ..storage.store import Store
+from ..storage.store import Store, walk
 from .arguments import positive_int
 
 
@@ -106,7 +108,7 @@ class OpenCheckpoint:
         def work() -> list[StoredFile]:
             needed, record = self._reader.files(), self._checkpoint.located.record
             if record is None:
-                needed = dict.fromkeys(_walk(self.store, ""), 0) if needed is None else needed
+                needed = dict.fromkeys(walk(self.store, ""), 0) if needed is None else needed
             else:
                 inside = {f"{record.folder}/{name}": size for name, size in (needed or {}).items()}
                 needed = {
@@ -116,17 +118,19 @@ class OpenCheckpoint:
                         for name in (COMMON_PT, MEGATRON_JSON)
                         if self.store.size(name) is not None
                     },
-                    **(inside or dict.fromkeys(_walk(self.store, record.folder), 0)),
+                    **(inside or dict.fromkeys(walk(self.store, record.folder), 0)),
                     f"{record.folder}/{INDEX}": record.index.size,
                     common_name(self.store, record): record.common.size,
                 }
-            return [StoredFile(name, self.store.size(name), n) for name, n in needed.items()]
+            sizes = run_parallel(self.store.size, list(needed), self.store.concurrency)
+            return list(map(StoredFile, needed, sizes, needed.values()))
 
         return self._guard.run(work)
 
     def read(self, sharded_state_dict: Mapping[Any, Any]) -> StateDict:
         """As `load`, for any selection of leaves and without the common state."""
         tree, decoder = StateTree(sharded_state_dict), Decoder(verify=self._verify)
+        await_late_reads(tree.data, self._guard.timeout)
 
         def work() -> tuple[list[Any], ShardLoader]:
             shards = LocalShards(tree.leaves)
@@ -200,9 +204,3 @@ def open_checkpoint(
     checkpoint = discover.open_checkpoint(guard, strategy, verify=verify)
     budget = positive_int("memory_budget", memory_budget)
     return OpenCheckpoint(guard, checkpoint, verify, budget, common_tensors)
-
-
-def _walk(store: Store, folder: str) -> Iterator[str]:
-    for name in store.list(folder):
-        path = f"{folder}/{name}" if folder else name
-        yield from _walk(store, path) if store.size(path) is None else [path]

@@ -16,6 +16,7 @@ from ..background.job import Finalizer, Job
 from ..background.pending import pending
 from ..background.process import WorkerProcess, pack_task
 from ..clock import DEFAULT_TIMEOUT
+from ..distributed.polling import Question
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, describe
 from ..plugins.registry import StrategyName, resolve_save_strategy
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 class _Scheduled(NamedTuple):
     number: int
     job: Job
-    finalizers: list[Finalizer]
+    finalizers: list[Finalizer] | None
 
 
 class AsyncCallsQueue:
@@ -61,6 +62,7 @@ class AsyncCallsQueue:
         self._count = 0
         self._lock = threading.RLock()
         self._has_several_ranks = False
+        self._buffers: BufferPool | None = None  # Only if it takes the snapshots itself.
 
     def warm_up(
         self,
@@ -78,7 +80,10 @@ class AsyncCallsQueue:
                 operation,
                 sharded_state_dict or {},
                 lambda: SaveOptions(
-                    location=".", strategy=resolve_save_strategy(strategy), asynchronous=True
+                    location=".",
+                    strategy=resolve_save_strategy(strategy),
+                    asynchronous=True,
+                    buffers=self._buffers,
                 ),
             )
 
@@ -88,7 +93,8 @@ class AsyncCallsQueue:
                     task = pack_task(partial(repr, (StagedWrite, prepared.options.strategy)))
                     self._worker.run(task, None, operation.timeout)
                 if sharded_state_dict:
-                    Snapshot(operation, prepared, local).release()
+                    with runtime.uninterrupted():
+                        Snapshot(operation, prepared, local).release()
 
             operation.run_on_all("warming up", start)
 
@@ -108,8 +114,9 @@ class AsyncCallsQueue:
         `no_dist` has no effect, since a poll makes no collective in any case.
         """
         with self._one_thread():
-            while self._scheduled and (blocking or self._scheduled[0].job.is_due()):
-                self.finalize_through(self._scheduled[0].number)
+            if blocking:
+                self.finalize_all_but(0)
+            self._poll()
             finalized, self._finalized = sorted(self._finalized), []
         return finalized
 
@@ -129,13 +136,16 @@ class AsyncCallsQueue:
                 if errors:  # Only one can be raised.
                     log.error("%s", describe(error))
                 errors.append(error)
+            except KeyboardInterrupt:
+                self.wind_down()
+                raise
         self._release("close(abort=True) was called")
         if errors:
             raise errors[0]
 
     def wind_down(self) -> None:
         """As `close`, for a rank that may be the only one to stop: it logs and does not raise."""
-        with self._lock, runtime.deferring_termination():
+        with runtime.deferring_termination(), self._lock:
             try:
                 while self._scheduled:
                     job = self._scheduled[0].job
@@ -151,6 +161,7 @@ class AsyncCallsQueue:
         self._scheduled.clear()
         self._lock = threading.RLock()
         self._worker = WorkerProcess() if self.persistent else None
+        self._buffers = self._buffers and BufferPool()
 
     def __enter__(self) -> AsyncCallsQueue:
         return self
@@ -176,7 +187,11 @@ class AsyncCallsQueue:
             while self._scheduled and self._scheduled[0].number <= number:
                 self._finalize_next(exiting=False)
 
-    def _schedule(self, job: Job, finalizers: list[Finalizer]) -> int:
+    def _poll(self, question: Question | None = None) -> None:
+        while self._scheduled and self._scheduled[0].job.is_due(question):
+            self.finalize_through(self._scheduled[0].number)
+
+    def _schedule(self, job: Job, finalizers: list[Finalizer] | None) -> int:
         with self._exclusive():
             job.take()
             self._track()
@@ -193,19 +208,20 @@ class AsyncCallsQueue:
     @contextmanager
     def _one_thread(self, has_several_ranks: bool = False) -> Iterator[None]:
         """Threads of one process take turns. Those of several ranks would agree on no order."""
-        if not self._lock.acquire(blocking=not (has_several_ranks or self._has_several_ranks)):
-            raise CheckpointingException(
-                "Another thread is using this queue or writer. With several ranks, save from one "
-                "thread, or give each thread a writer with a process group of its own"
-            )
-        try:
-            yield
-        finally:
-            self._lock.release()
+        with runtime.uninterrupted():
+            if not self._lock.acquire(blocking=not (has_several_ranks or self._has_several_ranks)):
+                raise CheckpointingException(
+                    "Another thread is using this queue or writer. With several ranks, save from "
+                    "one thread, or give each thread a writer with a process group of its own"
+                )
+            try:
+                yield
+            finally:
+                self._lock.release()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        with self._one_thread(), runtime.deferring_termination():
+        with runtime.deferring_termination(), self._one_thread():
             yield
 
     def _track(self) -> None:
@@ -213,11 +229,12 @@ class AsyncCallsQueue:
         runtime.finish_at_exit(pending())
 
     def _finalize_next(self, *, exiting: bool) -> None:
-        scheduled = self._scheduled[0]
-        # If this wait is interrupted, the call stays in the queue and can be finalized later.
-        scheduled.job.wait()
-        self._scheduled.popleft()
-        scheduled.job.finalize(scheduled.finalizers, exiting=exiting)
+        scheduled = self._scheduled.popleft()
+        try:
+            scheduled.job.finalize(scheduled.finalizers, exiting=exiting)
+        finally:
+            if not scheduled.job.is_finalized:  # It was interrupted.
+                self._scheduled.appendleft(scheduled)
         self._finalized.append(scheduled.number)
 
     def _release(self, reason: str) -> None:
@@ -228,6 +245,6 @@ class AsyncCallsQueue:
                 self._scheduled.popleft().job.abort(reason)
             if self._worker:
                 self._worker.stop()
-            runtime.part(BufferPool).free_idle()
+            (self._buffers or runtime.part(BufferPool)).free_idle()
             pending().queues.pop(self, None)
             pending().await_clean_ups()

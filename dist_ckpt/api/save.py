@@ -19,7 +19,7 @@ from ..saving.prepare import SaveOptions, prepare
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
-from .arguments import checked_metrics, chosen_strategy, finalize_saves_to, paused_gc, positive_int
+from .arguments import checked_metrics, chosen_strategy, finalize_saves_to, positive_int
 from .request import AsyncRequest, request_for
 
 if TYPE_CHECKING:
@@ -77,11 +77,11 @@ def save(
     """
     keywords = locals().copy()
     del keywords["sharded_state_dict"], keywords["checkpoint_dir"]
-    job = start_save(sharded_state_dict, checkpoint_dir, **keywords)
-    return request_for(job) if async_sharded_save else None
+    with runtime.uninterrupted():
+        job = start_save(sharded_state_dict, checkpoint_dir, **keywords)
+        return request_for(job) if async_sharded_save else None
 
 
-@paused_gc()
 def start_save(
     sharded_state_dict: Mapping[Any, Any],
     checkpoint_dir: Location,
@@ -89,7 +89,10 @@ def start_save(
     /,
     **keywords: Any,
 ) -> SaveJob:
-    """`save`, for those who hold its job. `internal` has further fields of `SaveOptions`."""
+    """`save`, for those who hold its job. `internal` has further fields of `SaveOptions`.
+
+    Call it `uninterrupted`, together with what takes charge of the job.
+    """
     bound = _SIGNATURE.bind(sharded_state_dict, checkpoint_dir, **keywords)
     bound.apply_defaults()
     given = SimpleNamespace(**bound.arguments)
@@ -117,9 +120,12 @@ def start_save(
     if not given.async_sharded_save:
         finalize_saves_to(checkpoint_dir, given.storage_options, given.process_group)
     label = f"save {redact_url(checkpoint_dir)}"
-    operation = CollectiveCall(given.process_group, label, given.timeout)
+    operation = CollectiveCall(given.process_group, label, given.timeout, internal.get("step"))
     try:
-        prepared, local = prepare(operation, sharded_state_dict, options)
+        with runtime.interruptible():
+            prepared, local = prepare(operation, sharded_state_dict, options)
+        if prepared.options.before_staging:
+            prepared.options.before_staging(prepared.announcement)
         job = SaveJob(operation, prepared)
     except BaseException as error:
         operation.close(error)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
+from itertools import dropwhile
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from ..background.buffers import BufferPool
 from ..background.job import JobState
 from ..background.pending import pending
 from ..clock import DEFAULT_TIMEOUT
@@ -24,6 +27,47 @@ from .save import start_save
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+
+class SaveQueue(AsyncCallsQueue):
+    """A writer's or a manager's queue, which makes its saves itself and has its own buffers."""
+
+    def __init__(self, owner: object, persistent: bool, **options: Any) -> None:
+        super().__init__(persistent, **options)
+        self._buffers = BufferPool()
+        runtime.when_collected(owner, self._buffers.keep_none)
+
+    def make_room(self, options: Mapping[str, Any]) -> None:
+        self.finalize_all_but(positive_int("max_in_flight", options.get("max_in_flight", 2)) - 1)
+
+    def save(
+        self,
+        state: Mapping[Any, Any],
+        location: Location,
+        internal: Mapping[str, Any],
+        options: Mapping[str, Any],
+        attempt: Callable[[Callable[[], object]], object] = lambda finalize: finalize(),
+    ) -> SaveJob:
+        """Finalize, through `attempt`, the saves that are written, and start this one.
+
+        The first rank says which those are. A poll would not do, since after Ctrl-C the ranks may
+        have polled a different number of times. Call it `uninterrupted`.
+        """
+        self._track()
+        jobs = (own.job for own in self._scheduled)
+        unwritten = [*dropwhile(lambda job: not job.operation.rank and job.seems_due(), jobs)]
+        internal = {
+            **internal,
+            "buffers": self._buffers,
+            "announcement": {**internal.get("announcement", {}), "unwritten": len(unwritten)},
+            "before_staging": lambda first: attempt(
+                partial(self.finalize_all_but, first["unwritten"])
+            ),
+        }
+        job = start_save(state, location, internal, **options)
+        if job.is_in_background:
+            self._schedule(job, None)
+        return job
 
 
 class AsyncSaveHandle:
@@ -79,7 +123,7 @@ class FileSystemAsyncWriter:
         auto_commit: bool = False,
     ) -> None:
         self._auto_commit = bool(auto_commit)
-        self._queue = AsyncCallsQueue(persistent, process_group=process_group, timeout=timeout)
+        self._queue = SaveQueue(self, persistent, process_group=process_group, timeout=timeout)
         self._defaults: dict[str, Any] = {
             "strategy": strategy,
             "max_in_flight": max_in_flight,
@@ -99,16 +143,12 @@ class FileSystemAsyncWriter:
 
         `options` are those of `dist_ckpt.save`.
         """
-        options = self._defaults | options
-        limit = positive_int("max_in_flight", options["max_in_flight"])
+        options = self._defaults | options | {"async_sharded_save": True}
         queue, internal = self._queue, {"auto_commit": self._auto_commit}
         with queue._one_thread(group_for(options["process_group"]).size > 1):
-            queue.maybe_finalize_async_calls()
-            queue.finalize_all_but(limit - 1)
-            job = start_save(
-                sharded_state_dict, checkpoint_dir, internal, async_sharded_save=True, **options
-            )
-            return AsyncSaveHandle(queue, job, queue._schedule(job, []))
+            queue.make_room(options)
+            job = queue.save(sharded_state_dict, checkpoint_dir, internal, options)
+            return AsyncSaveHandle(queue, job, queue._count - 1)
 
     def poll(self) -> int:
         """Finalize the saves that are written, without waiting. Returns how many remain."""

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from .. import clock
 from ..errors import CheckpointingException, CheckpointTimeoutError
 
 _GRANULE = 1 << 20  # Slack, so that plain values can grow a little without a new buffer.
@@ -31,8 +32,10 @@ class Buffer:
             else:
                 os.ftruncate(self.descriptor, self.capacity)
             self._pages = mmap.mmap(self.descriptor, self.capacity, mmap.MAP_SHARED | POPULATE)
-        except OSError as error:
+        except BaseException as error:
             os.close(self.descriptor)
+            if not isinstance(error, OSError):
+                raise
             raise CheckpointingException(
                 f"Cannot allocate {self.capacity} bytes for the snapshot ({error}); lower "
                 "max_in_flight, or save synchronously"
@@ -60,7 +63,7 @@ def anonymous_file() -> tuple[int, bool]:
 
 
 class BufferPool:
-    """One for the process, since a save takes its snapshot before any queue has seen it."""
+    """A writer's own. Requests share one, since they take a snapshot before they have a queue."""
 
     def __init__(self) -> None:
         self._buffers: list[Buffer] = []
@@ -79,10 +82,12 @@ class BufferPool:
 
         with self._changed:
             self._limit = limit
-            if not self._changed.wait_for(has_room, min(timeout, threading.TIMEOUT_MAX)):
-                raise CheckpointTimeoutError(
-                    f"Timed out after {timeout:g} s waiting for an earlier save to be written"
-                )
+            deadline = clock.now() + timeout
+            while not self._changed.wait_for(has_room, 0.05):
+                if clock.now() > deadline:
+                    raise CheckpointTimeoutError(
+                        f"Timed out after {timeout:g} s waiting for an earlier save to be written"
+                    )
             for buffer in sorted(self._buffers, key=lambda buffer: buffer.capacity):
                 if not buffer.in_use and buffer.capacity >= nbytes:
                     buffer.in_use = True
@@ -98,6 +103,12 @@ class BufferPool:
                 self._buffers.remove(buffer)
                 buffer.free()
             self._changed.notify_all()
+
+    def keep_none(self) -> None:
+        """Free each buffer as soon as it is idle."""
+        with self._changed:
+            self._limit = 0
+            self.free_idle()
 
     def free_idle(self) -> None:
         with self._changed:

@@ -17,6 +17,7 @@ from typing import Any
 
 from ..concurrency import run_interruptibly
 from ..distributed.completion import CompletionTracker
+from ..distributed.polling import Question
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, describe, public_type
 from ..reporting import log
@@ -57,7 +58,8 @@ class Job(ABC):
         self._owner = os.getpid()
         self._progress = CompletionTracker(operation)
         self._written, self._finished = threading.Event(), threading.Event()
-        self._is_cancelled = self._is_awaited = False
+        self._is_cancelled = self._is_awaited = self._may_be_alone = False
+        self._rounds_played = 0
         self._outcome: Any = None
         self._failure: Exception | None = None
 
@@ -70,7 +72,10 @@ class Job(ABC):
     def _commit(self, outcomes: list[Any]) -> None:  # noqa: B027
         """On the first rank, once the work has succeeded on all."""
 
-    def _conclude(self) -> None:
+    def _conclude(self, exiting: bool) -> None:
+        self._progress.arrive()
+        if exiting:
+            self._await_others()
         self.operation.gather_and_decide(self._phase, self._report, self._commit)
 
     def _clean_up(self, *, at_once: bool) -> None:
@@ -138,21 +143,34 @@ class Job(ABC):
             self._written.set()
             self._finished.set()
 
-    def is_due(self) -> bool:
-        """Whether to finalize now. All ranks get the same answer, and none waits for another."""
-        return self._progress.poll(self._finished.is_set())
+    def seems_due(self) -> bool:
+        """Whether finalizing would be quick, as this rank sees it."""
+        try:
+            return self._progress.is_over(self._finished.is_set())
+        except CheckpointingException:
+            return True  # The other ranks are out of reach, which finalizing reports.
 
-    def wait(self) -> None:
-        """Wait for this rank's work, which is cancelled if it has become useless."""
-        self._is_awaited = True
-        while not self._finished.wait(0.05):
-            if self._progress.is_lost():
-                self.cancel()
+    def is_due(self, question: Question | None = None) -> bool:
+        """Whether to finalize now. All ranks get the same answer, and none waits for another."""
+        # Where questions are named, a rank may skip this one, and be busy with training.
+        self._may_be_alone = question is not None
+        try:
+            is_due = self._progress.poll(self.seems_due(), question)
+        except CheckpointingException:
+            is_due = True
+        self._may_be_alone &= is_due
+        return is_due
 
     def cancel(self) -> None:
         self._is_cancelled = True
 
-    def finalize(self, finalizers: Sequence[Finalizer] = (), *, exiting: bool = False) -> None:
+    def finalize(
+        self, finalizers: Sequence[Finalizer] | None = (), *, exiting: bool = False
+    ) -> None:
+        """A job that is in a queue survives an interrupt, and can be finalized later.
+
+        `finalizers` is None if no rank can have any, which spares the ranks a meeting.
+        """
         if self.is_finalized:
             return
         if not self.is_taken:
@@ -160,24 +178,25 @@ class Job(ABC):
                 f"Cannot finalize {self.title} before it has been run; schedule it on "
                 "dist_ckpt.AsyncCallsQueue"
             )
-        self.wait()
-        self.is_finalized = True
-        try:
-            self._progress.arrive()
-            if exiting:
-                self._await_others()
-            self._conclude()
-            self.state = max(self.state, JobState.COMMITTED)
-            self._run_finalizers(finalizers, exiting)
-        except BaseException as error:
-            self.error = error
-            if not isinstance(error, Exception):  # Ctrl-C or an exit, which says nothing of it.
-                message = f"Interrupted while finalizing {self.title}, which may not count"
-                self.error = CheckpointingException(message)
-                log.error("%s", message)
-            self._end(error)
-            raise
-        self._end(None, at_once=exiting or not self.finalize_in_turn)
+        can_resume = self.operation.is_interruptible = bool(self.finalize_in_turn) and not exiting
+        with runtime.uninterrupted():
+            self._await_own_work()
+            self.is_finalized = True
+            try:
+                self._play_rounds(finalizers, exiting)
+            except Exception as error:
+                self.error = error
+                self._end(error)
+                raise
+            except BaseException as error:
+                if can_resume and self.error is None:
+                    self.is_finalized = False
+                    raise
+                self.error = self.error or self._interrupted()
+                self._end(error)
+                raise
+            is_patient = can_resume and finalizers is None and not self._may_be_alone
+            self._end(None, at_once=not can_resume, is_patient=is_patient)
 
     def abort(self, reason: str) -> None:
         if self.is_finalized:
@@ -195,14 +214,49 @@ class Job(ABC):
             self._progress.give_up()
         self._end(self.error)
 
-    def _end(self, error: BaseException | None, *, at_once: bool = True) -> None:
+    def _end(
+        self, error: BaseException | None, *, at_once: bool = True, is_patient: bool = False
+    ) -> None:
         self.is_finalized, self.finalize_in_turn = True, None
         if error is not None and self.state < JobState.COMMITTED:
             self.state = JobState.FAILED
         try:
-            self.operation.close(error)
+            self.operation.close(error, is_patient=is_patient)
         finally:
             self._clean_up(at_once=at_once)
+
+    def _interrupted(self) -> CheckpointingException:
+        message = f"Interrupted while finalizing {self.title}; it is unknown whether it counts"
+        log.error("%s", message)
+        return CheckpointingException(message)
+
+    def _await_own_work(self) -> None:
+        """It is cancelled if it has become useless."""
+        self._is_awaited = True
+        with runtime.interruptible(self.operation.is_interruptible):
+            while not self._finished.wait(0.05):
+                if self._progress.is_lost():
+                    self.cancel()
+
+    def _play_rounds(self, finalizers: Sequence[Finalizer] | None, exiting: bool) -> None:
+        """Those that an interrupt has left."""
+        if not self._rounds_played:
+            self._conclude(exiting)
+            self._rounds_played, self.state = 1, max(self.state, JobState.COMMITTED)
+        if finalizers is None:
+            return
+        if exiting:
+            self.operation.timeout = min(self.operation.timeout, EXIT_GRACE_SECONDS)
+        try:
+            if self._rounds_played == 1:
+                # Finalizers may hold collectives, so none starts unless all ranks are here.
+                self.operation.run_on_all("finalizing", lambda: None)
+                self._rounds_played = 2
+            self.operation.run_on_all("running finalizers", lambda: [fn() for fn in finalizers])
+        except CheckpointingException as error:
+            raise public_type(error)(
+                f"{error}\nThis came after {self.title} itself had succeeded."
+            ) from error.__cause__
 
     def _check_in(self) -> bool:
         """Whether the work is cancelled. Whoever waits for it asks several times a second."""
@@ -224,18 +278,6 @@ class Job(ABC):
         if self._failure is not None:
             raise self._failure
         return self._outcome
-
-    def _run_finalizers(self, finalizers: Sequence[Finalizer], exiting: bool) -> None:
-        if exiting:
-            self.operation.timeout = min(self.operation.timeout, EXIT_GRACE_SECONDS)
-        try:
-            # Finalizers may hold collectives, so none starts unless all ranks are here.
-            self.operation.run_on_all("finalizing", lambda: None)
-            self.operation.run_on_all("running finalizers", lambda: [fn() for fn in finalizers])
-        except CheckpointingException as error:
-            raise public_type(error)(
-                f"{error}\nThis came after {self.title} itself had succeeded."
-            ) from error.__cause__
 
 
 class FunctionJob(Job):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from ..runtime import runtime
@@ -22,6 +24,23 @@ class Pending:
     def __init__(self) -> None:
         self.jobs: dict[Job, None] = {}
         self.queues: dict[Queue, None] = {}  # Held on to, in case their owner lets go of them.
+        self._follow_ups: dict[threading.Thread, None] = {}
+        self._starting = threading.Lock()
+
+    def follow_up(self, work: Callable[[], object]) -> threading.Thread:
+        """Do what comes after a commit on a thread, for which the end of the program waits."""
+
+        def run() -> None:
+            try:
+                work()
+            finally:
+                del self._follow_ups[thread]
+
+        thread = threading.Thread(target=run, name="dist_ckpt", daemon=True)
+        with self._starting:
+            self._follow_ups[thread] = None
+            thread.start()
+        return thread
 
     def at(self, location: str, before: Job | None = None) -> list[Job]:
         """The jobs that are still to commit there."""
@@ -52,7 +71,10 @@ class Pending:
         for job in list(self.jobs):
             if job.is_in_background:
                 job.abort("the program is ending, and it was never finalized")
-        self.await_clean_ups()
+        with self._starting:
+            threads = list(self._follow_ups)
+        for thread in threads:
+            thread.join()
 
     def disown(self) -> None:
         for queue in self.queues:

@@ -20,7 +20,7 @@ from ..errors import CheckpointingException, describe, public_type
 from .buffers import POPULATE
 
 # A signal to the whole job must leave the trainer the time to finish its save.
-IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _HEARTBEAT_SECONDS = 0.2
 
 

@@ -26,6 +26,7 @@ from ..errors import CheckpointingException, CheckpointStorageError
 from ..runtime import log
 from ..storage.prefetch import PrefetchedFiles
 from ..storage.store import MissingFileError, Store, version_of
+from .claims import own_claim
 from .conditions import honours_conditions
 from .record import (
     CLAIM,
@@ -41,7 +42,7 @@ from .record import (
     save_folders,
     top_common,
 )
-from .transaction import Transaction, holds
+from .transaction import Transaction, holds, in_doubt
 
 # Each refusal means that another job has written the file, and a job does so once for each commit.
 _ATTEMPTS = 8
@@ -64,7 +65,7 @@ class ConditionalTransaction(Transaction):
             return self._garbage.withdraw(folder, may_delete=is_empty or current is not None)
 
         _, fenced = run_together(
-            partial(store.put, self._own(CLAIM), b""),
+            partial(store.put, self._own(CLAIM), own_claim()),
             partial(run_parallel, is_fenced, earlier, store.concurrency),
         )
         self._earlier = set(compress(earlier, fenced))
@@ -152,12 +153,9 @@ class ConditionalTransaction(Transaction):
             elif marker is not None:
                 store.put(MEGATRON_JSON, marker)
         except CheckpointStorageError as error:
-            raise CheckpointStorageError(
-                f"{failure or error}. {store.path()} holds either the previous state or the new "
-                "one, whole"
-            ) from error
+            raise CheckpointStorageError(f"{failure or error}. {in_doubt(store.path())}") from error
         if failure and now.version(DCP_METADATA) == version:
-            raise failure
+            raise CheckpointStorageError(f"{failure}. {in_doubt(store.path())}") from failure
         try:
             self._check_still_current()  # We may have taken the other job's marker away.
         finally:

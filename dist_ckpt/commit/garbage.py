@@ -23,6 +23,7 @@ from .record import (
     MEGATRON_JSON,
     current_record,
     is_save_folder,
+    save_folders,
 )
 
 
@@ -111,6 +112,19 @@ class Collector:
 
 def is_link(store: Store, name: str) -> bool:
     return not store.is_remote and os.path.islink(store.path(name))
+
+
+def is_protected(store: Store, name: str) -> bool:
+    """Whether a checkpoint's folders forbid writing. Deleting only a part would destroy it."""
+    if store.is_remote or is_link(store, name):
+        return False
+    folders = [name, *(f"{name}/{folder}" for folder in save_folders(store.child(name)))]
+    # The mode counts for root too, whom it does not bind.
+    return any(
+        not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK, effective_ids=True))
+        for path in map(store.path, folders)
+        if os.path.isdir(path)
+    )
 
 
 def delete_save(location: Store, folder: str) -> None:

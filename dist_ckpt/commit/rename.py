@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 
 from ..errors import CheckpointingException, CheckpointStorageError
 from ..storage.store import Bytes, Checksum, FileWriter, Store, read_pieces
+from .claims import own_claim
 from .record import (
     CLAIM,
     COMMON_PT,
@@ -25,7 +26,7 @@ from .record import (
     encode_marker,
     save_folders,
 )
-from .transaction import Transaction, holds
+from .transaction import Transaction, holds, in_doubt
 
 # What a top file held before a commit: its bytes, the name of a copy, or nothing.
 _Content = bytes | str | None
@@ -52,7 +53,7 @@ class RenameTransaction(Transaction):
             folders = save_folders(store)
             with self._garbage.warning_on_failure():
                 self._garbage.sweep(folders)
-        store.write_bytes(self._own(CLAIM), b"")
+        store.write_bytes(self._own(CLAIM), own_claim())
 
     def _prepare(self, index: bytes, seal: Callable[[bool], bytes]) -> None:
         own = self._store.child(self.folder)
@@ -141,8 +142,7 @@ class RenameTransaction(Transaction):
                     self._put(name, content)
         except CheckpointingException as error:
             raise CheckpointStorageError(
-                f"{cause}. Undoing the commit failed too ({error}), so {self._store.path()} "
-                "holds either the previous state or the new one, whole"
+                f"{cause}. Undoing the commit failed too ({error}). {in_doubt(self._store.path())}"
             ) from cause
         self._may_be_current = False
 

@@ -172,6 +172,13 @@ class Transaction(ABC):
         )
 
 
+def in_doubt(location: str) -> str:
+    return (
+        f"It is unknown whether the save was committed: {location} holds either the previous "
+        "state or the new one, whole"
+    )
+
+
 def holds(store: Store, *names: str) -> bool:
     """Whether any of these files exists."""
     return any(store.size(name) is not None for name in names)

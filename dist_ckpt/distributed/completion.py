@@ -8,7 +8,7 @@ from contextlib import suppress
 from .. import clock
 from ..errors import CheckpointingException
 from .communicator import ROLL_CALL_SECONDS
-from .polling import ConsistentPoll
+from .polling import ConsistentPoll, Question
 from .rounds import CollectiveCall
 
 _FAILED = 1 << 32  # Added to the count of finished ranks, so one read tells both.
@@ -23,7 +23,8 @@ class CompletionTracker:
         self._operation = operation
         self._ranks = operation.communicator
         self._count = operation.shared_key("finished")
-        self._poll = ConsistentPoll(self._ranks, operation.shared_key("decision"), _OUT_OF_STEP)
+        self._poll = ConsistentPoll(self._ranks, operation.shared_key("decision"))
+        self._polls = 0
         self._arrived = operation.shared_key("arrived")
         self._pulses = operation.shared_key("pulses")
         self._last_look = self._last_pulse = time.monotonic()
@@ -61,13 +62,18 @@ class CompletionTracker:
         except CheckpointingException:
             return True
 
-    def poll(self, finished_here: bool) -> bool:
-        """The answer to every rank's n-th poll is the same: the first to get there decides it."""
+    def is_over(self, finished_here: bool) -> bool:
+        """As this rank sees it."""
         if finished_here:
-            due = self._finished() >= self._ranks.size or self._is_hopeless()
-        else:
-            due = self.is_lost()  # Which spares most polls a trip to the store.
-        return self._poll.ask(due)
+            return self._finished() >= self._ranks.size or self._is_hopeless()
+        return self.is_lost()  # Which spares most polls a trip to the store.
+
+    def poll(self, proposal: bool, question: Question | None) -> bool:
+        """All ranks get the same answer to one question, which by default is their n-th."""
+        self._polls += 1
+        question = question or [self._polls]
+        yes = self._poll.latest_yes(question, proposal)
+        return bool(yes) and (yes <= question or yes[0] - question[0] > _OUT_OF_STEP)
 
     def await_all(self, seconds: float) -> None:
         self._ranks.wait_until(lambda: self._finished() % _FAILED >= self._ranks.size, seconds)

@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import math
+import json
 
 from .communicator import Communicator
 
+# Names one asking. Each rank's questions ascend, but a rank may leave some out.
+Question = list[int]
+
 
 class ConsistentPoll:
-    """The first rank to ask for the n-th time decides, so none waits. It ends with a yes.
+    """The first rank to put a question decides it, so none waits.
 
-    A rank that is more than `out_of_step` questions behind that yes gets it at once.
+    The key holds the latest question that was decided, and the latest that got a yes.
     """
 
-    def __init__(self, ranks: Communicator, key: str, out_of_step: float = math.inf) -> None:
-        self._ranks, self._key, self._out_of_step = ranks, key, out_of_step
-        self._asked = 0
+    def __init__(self, ranks: Communicator, key: str) -> None:
+        self._ranks, self._key = ranks, key
         self._seen = b""
 
-    def ask(self, proposal: bool) -> bool:
-        self._asked += 1
-        vote = b"%c%d" % (b"Y" if proposal else b"N", self._asked)
+    def latest_yes(self, question: Question, proposal: bool) -> Question:
+        """Once `question` is decided. It is empty if there has been none."""
+        decided, yes = json.loads(self._seen or b"[[], []]")
         while True:
-            # The key holds the latest question that was decided; all before it got a no.
-            undecided = not self._seen or (
-                self._seen.startswith(b"N") and int(self._seen[1:]) < self._asked
-            )
-            self._seen = self._ranks.swap(self._key, self._seen, vote if undecided else self._seen)
-            to_go = int(self._seen[1:]) - self._asked
-            if self._seen.startswith(b"Y"):
-                return not 0 < to_go <= self._out_of_step
-            if to_go >= 0:
-                return False
+            vote = json.dumps([question, question if proposal else yes]).encode()
+            desired = vote if decided < question else self._seen
+            self._seen = self._ranks.swap(self._key, self._seen, desired)
+            decided, yes = json.loads(self._seen)
+            if decided >= question:
+                return list(yes)

@@ -6,11 +6,14 @@ only once: by the first rank, or by any rank that gives up. So no two ranks see 
 
 from __future__ import annotations
 
+import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ..clock import DEFAULT_TIMEOUT, parse_timeout
 from ..errors import (
@@ -18,9 +21,10 @@ from ..errors import (
     CheckpointTimeoutError,
     describe,
     name_ranks,
-    public_type,
 )
+from ..runtime import runtime
 from .groups import group_for
+from .verdicts import MESSAGE_LIMIT, CallId, Failure, Posted, failure_of, first_failure
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -29,8 +33,8 @@ Report = TypeVar("Report")
 Reply = TypeVar("Reply")
 
 _FAREWELL_SECONDS = 10.0
+_CATCH_UP_SECONDS = 10.0
 _FIRST_MARK = 1 << 32  # Above any count of ranks.
-_MESSAGE_LIMIT = 20_000
 
 
 @dataclass
@@ -40,37 +44,39 @@ class _PerRank:
     replies: Sequence[Any]
 
 
-class _Failure(NamedTuple):
-    kind: type[CheckpointingException]
-    message: str
-    absent: tuple[int, ...] | None = None  # Not None if the round was cut short.
-    label: str = ""
-
-
 class CollectiveCall:
-    """One collective call. `label` tells it from the calls before and after it."""
+    """One collective call. Its `label`, and a manager's `step`, tell it from other calls.
+
+    A round that Ctrl-C has interrupted can be played again, and then goes on where it was.
+    """
 
     def __init__(
-        self, group: ProcessGroup | None, label: str, timeout: float | timedelta | None
+        self,
+        group: ProcessGroup | None,
+        label: str,
+        timeout: float | timedelta | None,
+        step: int | None = None,
     ) -> None:
         self.group = group_for(group)
         self.communicator = self._ranks = self.group.communicator()
         self.rank, self.size = self._ranks.rank, self._ranks.size
+        self.is_interruptible = True  # Whether Ctrl-C may end a wait for other ranks.
+        self.waited_seconds = 0.0
         self._is_closed = False
         self._gathered: list[Any] | None = None  # The current round's reports, if fetched ahead.
-        self._label = label
+        self._id = CallId(label, isinstance(sys.exc_info()[1], KeyboardInterrupt), step)
+        self._number = 0  # Taken late, so that a call that never began leaves no gap.
         self._round = 0
-        self._failure: _Failure | None = None
+        self._report: tuple[object, Exception | None] | None = None  # For the current round.
+        self._failure: Failure | None = None
         self._posted: dict[str, int] = {}
         self._submitted: dict[str, int] = {}
-        self._take_next_number()
         self._bad_timeout: CheckpointingException | None = None
         try:
             self.timeout = parse_timeout(timeout)
         except CheckpointingException as error:
             # The other ranks must hear of it, so the first round raises it.
             self.timeout, self._bad_timeout = DEFAULT_TIMEOUT, error
-        self._ranks.use(self.timeout)
 
     def run_on_all(self, phase: str, work: Callable[[], object]) -> None:
         """Do `work` on every rank. If it fails on any, raise the same error on all."""
@@ -95,25 +101,25 @@ class CollectiveCall:
         self, phase: str, report: Callable[[], Report], decide: Callable[[list[Report]], Reply]
     ) -> Reply:
         """Gather every rank's report on rank 0, and return what `decide` makes of them there."""
-        outcome, cause = self._attempt(report)
+        self._begin()
+        if self._report is None:
+            # This stands if `report` is interrupted, since it must not run twice.
+            self._report = Failure(CheckpointingException, "Interrupted"), None
+            self._report = self._attempt(report)
+        outcome, cause = self._report
 
-        def conclude(outcomes: list[tuple[str, Any]]) -> Reply | _Failure:
+        def conclude(posts: list[Posted]) -> Reply | Failure:
             nonlocal cause
             try:
-                return _first_failure(outcomes) or decide([value for _, value in outcomes])
+                return first_failure(posts) or decide([own.outcome for own in posts])
             except Exception as error:
                 cause = error
-                return _failure_of(error)
+                return failure_of(error)
 
-        self._ranks.use(self.timeout)
-        decision = self._play_round(phase, outcome, conclude)
-        while self._skipped_that_call(decision):
-            self._take_next_number()
-            decision = self._play_round(phase, outcome, conclude)
-        if isinstance(decision, _Failure) and decision.absent and self._round == 0:
-            self._ranks.may_be_out_of_step = True
-        self._round += 1
-        if isinstance(decision, _Failure):
+        play = partial(self._play_round, phase, outcome, conclude)
+        decision = play() if self._round else self._find_the_others(play)
+        self._round, self._report = self._round + 1, None
+        if isinstance(decision, Failure):
             self._failure = decision
             if self.size == 1 and type(cause) is decision.kind:
                 raise cause
@@ -137,8 +143,17 @@ class CollectiveCall:
         if not self._ranks.has(*keys) or self.has_verdict():
             return None
         self._gathered = self._ranks.get(keys)
-        outcomes = [(phase, report), *self._gathered]
-        return None if _first_failure(outcomes) else [value for _, value in outcomes]
+        posts = [Posted(phase, report), *self._gathered]
+        return None if first_failure(posts) else [own.outcome for own in posts]
+
+    def approve_ahead(self) -> None:
+        """After `gather_ahead`: the round has succeeded, and has no reply. No rank need wait."""
+        self._announce(None)
+
+    def is_in_doubt(self) -> bool:
+        """After a round has raised: whether the first rank may have acted on all reports."""
+        failure = self._failure
+        return failure is None or failure.has_given_up or 0 in (failure.absent or ())
 
     def dead_ranks(self) -> list[int]:
         """The ranks that the current round needs and that are known to have died."""
@@ -168,22 +183,25 @@ class CollectiveCall:
     ) -> None:
         self.close(error)
 
-    def close(self, error: BaseException | None = None) -> None:
-        """End the call. An `error` that the other ranks have not heard of is passed to them."""
+    def close(self, error: BaseException | None = None, *, is_patient: bool = False) -> None:
+        """End the call. An `error` that the other ranks have not heard of is passed to them.
+
+        With `is_patient`, the first rank waits the whole timeout for ranks that are elsewhere.
+        """
         if self._is_closed:
             return
         self._is_closed = True
         if error is not None and self._failure is None:
             self.abandon(error)
             return
-        if not self._ranks.join():
+        if not (self._number and self._ranks.join()):
             return
         cut_short = self._failure.absent if self._failure else None
         left = f"{self._number}/left"
         if self.rank != 0:
             self._ranks.add(left, 1 + self._mark(self.rank))
             return
-        all_left = self._wait_for_departures(left, cut_short)
+        all_left = self._wait_for_departures(left, cut_short, is_patient)
         if all_left and cut_short is None:  # Otherwise a latecomer still needs the verdict.
             for key, extra_parts in self._posted.items():
                 self._ranks.delete(key, extra_parts)
@@ -193,16 +211,19 @@ class CollectiveCall:
 
     def abandon(self, error: BaseException) -> None:
         """Make the call fail on the other ranks."""
-        message = f"Rank {self.rank} gave up: {describe(error)}"[:_MESSAGE_LIMIT]
-        failure = _Failure(CheckpointingException, message, (self.rank,), self._label)
+        message = f"Rank {self.rank} gave up: {describe(error)}"[:MESSAGE_LIMIT]
+        failure = Failure(CheckpointingException, message, (self.rank,), self._id, True)
         try:
+            self._begin()
             # The current round may be settled already, in which case the next one is waiting.
             for unfinished in (self._round, self._round + 1):
                 self._ranks.settle(f"{self._number}/{unfinished}/verdict", failure)
         except CheckpointingException:
             return  # The store is gone, which the others notice too; `error` is on its way up.
 
-    def _wait_for_departures(self, left: str, absent: tuple[int, ...] | None) -> bool:
+    def _wait_for_departures(
+        self, left: str, absent: tuple[int, ...] | None, is_patient: bool
+    ) -> bool:
         """Rank 0 usually hosts the store, so it must not exit before the others have their answer.
 
         Returns whether all that are alive have left.
@@ -214,10 +235,11 @@ class CollectiveCall:
             missing = {*(absent or ()), *(rank for rank in ended if not count & self._mark(rank))}
             return count % _FIRST_MARK + len(missing - {0}) >= self.size - 1
 
-        seconds = _FAREWELL_SECONDS if absent is None else 1.0
-        return self._ranks.wait_until(
-            have_left, seconds, lambda: ended.extend(self._ranks.dead_neighbours())
-        )
+        seconds = 1.0 if absent is not None else self.timeout if is_patient else _FAREWELL_SECONDS
+        with runtime.interruptible(is_patient):
+            return self._ranks.wait_until(
+                have_left, seconds, lambda: ended.extend(self._ranks.dead_neighbours())
+            )
 
     def _mark(self, rank: int) -> int:
         """A bit for each neighbour of rank 0, so that one that leaves and exits counts once."""
@@ -229,30 +251,56 @@ class CollectiveCall:
                 raise self._bad_timeout
             return report(), None
         except Exception as error:
-            return _failure_of(error), error
+            return failure_of(error), error
 
     def _send_report(self, phase: str, outcome: object) -> None:
         key = self._key(self.rank)
         if key in self._submitted:
             return
         try:
-            self._submitted[key] = self._ranks.put(key, (phase, outcome))
+            self._submitted[key] = self._ranks.put(key, self._stamp(phase, outcome))
         except CheckpointingException:
             raise
         except Exception as error:  # A strategy's receipt that cannot be pickled.
-            self._submitted[key] = self._ranks.put(key, (phase, _failure_of(error)))
+            self._submitted[key] = self._ranks.put(key, self._stamp(phase, failure_of(error)))
+
+    def _stamp(self, phase: str, outcome: object) -> Posted:
+        return Posted(phase, outcome, None if self._round else self._id)
+
+    def _begin(self) -> None:
+        self._ranks.use(self.timeout)
+        if not self._number:
+            self._take_next_number()
 
     def _take_next_number(self) -> None:
         self._number = self._ranks.calls = self._ranks.calls + 1
 
-    def _skipped_that_call(self, decision: object) -> bool:
-        """Whether the others waited in vain for a different call, which this rank never made."""
-        return (
-            isinstance(decision, _Failure)
-            and self._round == 0
-            and self.rank in (decision.absent or ())
-            and decision.label != self._label
-        )
+    def _find_the_others(self, play: Callable[[], Any]) -> Any:
+        """Play the first round, under further numbers if this one belongs to another call."""
+        timeout, mismatch = self.timeout, None
+        try:
+            while isinstance(decision := play(), Failure) and decision.absent:
+                if decision.are_ahead and self.rank in decision.absent:
+                    # The others lose their call, and may get to this one soon.
+                    mismatch, self.timeout = decision, min(timeout, _CATCH_UP_SECONDS)
+                elif not self._has_skipped(decision):
+                    self._ranks.may_be_out_of_step |= self._id.step is None
+                    if mismatch and not decision.are_ahead:
+                        return decision._replace(kind=mismatch.kind, message=mismatch.message)
+                    break
+                self._take_next_number()
+        except CheckpointingException:
+            if mismatch is None:
+                raise
+            return mismatch  # Of which the other ranks have died.
+        finally:
+            self.timeout = timeout
+        return decision
+
+    def _has_skipped(self, failure: Failure) -> bool:
+        """Whether it is about a call that this rank never made."""
+        was_missed = failure.has_given_up or self.rank in (failure.absent or ())
+        return was_missed and failure.call not in (None, self._id)
 
     def _key(self, name: str | int) -> str:
         return f"{self._number}/{self._round}/{name}"
@@ -261,7 +309,7 @@ class CollectiveCall:
         self,
         phase: str,
         outcome: object,
-        conclude: Callable[[list[tuple[str, Any]]], Any],
+        conclude: Callable[[list[Posted]], Any],
     ) -> Any:
         verdict = self._key("verdict")
         if self.rank == 0:
@@ -271,7 +319,7 @@ class CollectiveCall:
         self._send_report(phase, outcome)
         standing = self._wait(phase, lambda: self._ranks.has(verdict))
         standing = standing or self._ranks.get([verdict])[0]
-        failed = isinstance(standing, _Failure)
+        failed = isinstance(standing, Failure)
         if not (failed and standing.absent):  # A late rank 0 may be about to read the report.
             self._ranks.delete(self._key(self.rank), self._submitted[self._key(self.rank)])
         if failed:
@@ -284,7 +332,7 @@ class CollectiveCall:
         self,
         phase: str,
         outcome: object,
-        conclude: Callable[[list[tuple[str, Any]]], Any],
+        conclude: Callable[[list[Posted]], Any],
     ) -> Any:
         verdict = self._key("verdict")
         reports = [self._key(rank) for rank in range(1, self.size)]
@@ -297,10 +345,15 @@ class CollectiveCall:
         self._post("0", None)
         self._wait(phase, gathered)
         if self._ranks.has(verdict):
-            return self._ranks.get([verdict])[0]
+            [standing], self._gathered = self._ranks.get([verdict]), None
+            return standing if isinstance(standing, Failure) else None
         others, self._gathered = self._gathered, None
-        decision = conclude([(phase, outcome), *(others or self._ranks.get(reports))])
-        if isinstance(decision, _Failure):
+        posts = [self._stamp(phase, outcome), *(others or self._ranks.get(reports))]
+        return self._announce(conclude(posts))
+
+    def _announce(self, decision: Any) -> Any:
+        verdict = self._key("verdict")
+        if isinstance(decision, Failure):
             return self._ranks.settle(verdict, decision)
         if isinstance(decision, _PerRank):
             for rank in range(1, self.size):
@@ -308,14 +361,18 @@ class CollectiveCall:
         else:
             self._post("reply", decision)
         standing = self._ranks.settle(verdict, "each" if isinstance(decision, _PerRank) else "all")
-        return standing if isinstance(standing, _Failure) else decision
+        return standing if isinstance(standing, Failure) else decision
 
     def _post(self, name: str, value: object) -> None:
         self._posted[self._key(name)] = self._ranks.put(self._key(name), value)
 
     def _wait(self, phase: str, ready: Callable[[], bool]) -> Any:
         """None once `ready`. At the deadline or a rank's death, the verdict that then stands."""
-        if self._ranks.wait_until(ready, self.timeout, self.dead_ranks):
+        start = time.perf_counter()
+        with runtime.interruptible(self.is_interruptible):
+            is_ready = self._ranks.wait_until(ready, self.timeout, self.dead_ranks)
+        self.waited_seconds += time.perf_counter() - start
+        if is_ready:
             return None
         if dead := self.dead_ranks():
             message = f"The process of {name_ranks(dead)} died before or while {phase}"
@@ -338,29 +395,5 @@ class CollectiveCall:
         message: str,
         absent: list[int],
     ) -> Any:
-        failure = _Failure(kind, message, tuple(absent), self._label)
+        failure = Failure(kind, message, tuple(absent), self._id)
         return self._ranks.settle(self._key("verdict"), failure)
-
-
-def _failure_of(error: Exception) -> _Failure:
-    return _Failure(public_type(error), describe(error)[:_MESSAGE_LIMIT])
-
-
-def _first_failure(outcomes: list[tuple[str, Any]]) -> _Failure | None:
-    phase = outcomes[0][0]
-    for rank, (other_phase, _) in enumerate(outcomes):
-        if other_phase != phase:
-            return _Failure(
-                CheckpointingException,
-                f"Rank 0 is {phase} while rank {rank} is {other_phase}. "
-                "All ranks of the group must make the same calls in the same order",
-            )
-    failures = {r: value for r, (_, value) in enumerate(outcomes) if isinstance(value, _Failure)}
-    if not failures:
-        return None
-    first = next(iter(failures.values()))
-    alike = [rank for rank, failure in failures.items() if failure == first]
-    message = f"Failed on {name_ranks(alike)} while {phase}: {first.message}"
-    if others := failures.keys() - alike:
-        message += f"\nIt also failed, with another message, on {name_ranks(others)}."
-    return _Failure(first.kind, message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ..commit.record import (
@@ -64,6 +64,19 @@ class CheckpointRef(NamedTuple):
 
 def locate(store: GuardedStore, *, verify: bool, distributed_only: bool = False) -> CheckpointRef:
     """`distributed_only` passes over the formats that are a file or an index of files."""
+    before = None
+    # A commit or a deletion changes the top files one by one, which can look like damage.
+    while True:
+        try:
+            return _locate(store, verify, distributed_only)
+        except CheckpointCorruptError:
+            now = [store.size(name) for name in (DCP_METADATA, COMMON_PT, MEGATRON_JSON)]
+            if now == before:
+                raise
+            before = now
+
+
+def _locate(store: GuardedStore, verify: bool, distributed_only: bool) -> CheckpointRef:
     try:
         if located := _locate_marked(store, verify):
             return located
@@ -226,7 +239,8 @@ class Checkpoint:
     """An opened checkpoint. Call the constructor and the methods under `guard.run`."""
 
     def __init__(self, guard: StallGuard, located: CheckpointRef, strategy: object = None) -> None:
-        self.located = located
+        self.located, self.guard = located, guard
+        guard.explain_damage = partial(_check_still_there, guard.store, located)
         self.store = guard.retry_missing(lambda: _resolved(guard.store, located))
         loader = _load_strategy(self.store, located.format, strategy)
         self.reader: CheckpointReader
@@ -299,6 +313,24 @@ class Checkpoint:
                 "that the first "
                 "rank saw; all ranks must load one checkpoint, which nothing is overwriting"
             )
+
+
+def _check_still_there(store: GuardedStore, located: CheckpointRef, error: Exception) -> None:
+    """Files that are missing are no damage if their checkpoint has been pruned or replaced."""
+    try:
+        now = locate(store, verify=False)
+        saves = {(own.record and own.record.folder, own.foreign_metadata) for own in (now, located)}
+        if len(saves) == 1:
+            return
+        fate = "replaced by another save"
+    except CheckpointNotFoundError:
+        fate = "deleted"
+    except CheckpointingException:
+        return  # `error` stands.
+    raise CheckpointNotFoundError(
+        f"The checkpoint at {store.path()} is gone: it was {fate} while it was being read, "
+        "unless the ranks see different folders there"
+    ) from error
 
 
 def _matcher(reader: CheckpointReader) -> Matcher:

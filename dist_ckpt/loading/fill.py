@@ -24,6 +24,7 @@ from ..state.shards import LocalShards
 from ..storage.store import Bytes
 from ..subclasses import PLAIN_TYPES, plain_view
 from .discover import Checkpoint
+from .late_reads import reading_into
 
 
 def placeholder_warnings(decoder: Decoder) -> list[str]:
@@ -41,7 +42,7 @@ class ShardLoader:
 
     def __init__(self, checkpoint: Checkpoint, shards: LocalShards, strict: StrictHandling) -> None:
         self._reader, matcher = checkpoint.serving(shards.layout)
-        self._shards = shards
+        self._shards, self._guard = shards, checkpoint.guard
         self._sources, self.unexpected = matcher.match(shards.layout, strict)
         self.warnings: list[str] = []
         self.nbytes = 0
@@ -117,11 +118,12 @@ class ShardLoader:
                     padded.append(memory)
 
         wait_for_devices(tensors)
-        for memory in padded:
-            memory.zero()
-        wait_for_devices(memory.tensor for memory in padded)
-        self._reader.read(ReadJob(reads, list(objects.values()), decoder.verify, memory_budget))
-        wait_for_devices(tensors)
+        with reading_into(tensors, self._guard):
+            for memory in padded:
+                memory.zero()
+            wait_for_devices(memory.tensor for memory in padded)
+            self._reader.read(ReadJob(reads, [*objects.values()], decoder.verify, memory_budget))
+            wait_for_devices(tensors)
         for tensor_read in reads:
             tensor_read.check_filled()
             self.nbytes += tensor_read.region.volume * tensor_read.dtype.itemsize

@@ -12,7 +12,7 @@ from ..adapters.load_context import LoadContext, Need
 from ..commit.record import COMMON_PT
 from ..distributed.host import free_memory, host_name
 from ..distributed.rounds import CollectiveCall
-from ..errors import CheckpointingException
+from ..errors import CheckpointingException, CheckpointNotFoundError
 from ..planning.layout import Layout
 from ..planning.matching import MINDING_MISSING, RAISING, StrictHandling
 from ..planning.readers import Transfers, assign_readers
@@ -30,6 +30,7 @@ from ..storage.location import Location, StorageOptions, open_store
 from .conflicts import check_unrestored, separate_differing_ties
 from .discover import Checkpoint, CheckpointRef, locate
 from .fill import ShardLoader, placeholder_warnings
+from .late_reads import await_late_reads
 from .own_values import entries_of_others, entries_of_some, read_own_values
 from .shared_reads import exchange_parts, own_parts
 from .source import CheckpointSource
@@ -83,10 +84,12 @@ class Load:
         """A step that calls the user's code, which may hold collectives, has a round to itself."""
         operation = self._operation
         with self._stopwatch.phase("planning"):
-            located = operation.gather_and_decide(
+            located, first_location = operation.gather_and_decide(
                 "preparing to load", lambda: self._prepare(options()), self._locate
             )
-            operation.run_on_all("opening the checkpoint", lambda: self._open(located))
+            operation.run_on_all(
+                "opening the checkpoint", lambda: self._open(located, first_location)
+            )
             plan = operation.scatter(
                 "checking the request", lambda: self._request(state), self._give_orders
             )
@@ -121,15 +124,15 @@ class Load:
             reading_seconds=self._stopwatch.seconds["reading"],
         )
 
-    def _prepare(self, options: LoadOptions) -> dict[str, object]:
-        """Returns the settings on which the ranks must agree."""
+    def _prepare(self, options: LoadOptions) -> tuple[str, dict[str, object]]:
+        """Returns the location, and the settings on which the ranks must agree."""
         self.options = options
         self._decoder = Decoder(verify=options.verify)
         store = open_store(options.location, options.storage_options)
         self._guard = StallGuard(
             store, self._operation.timeout, retry_missing_files=self._operation.size > 1
         )
-        return {
+        return store.path(), {
             "strict": options.strict in MINDING_MISSING,
             "validate_access_integrity": options.validate,
             "ranks_at_once": options.ranks_at_once,
@@ -137,15 +140,31 @@ class Load:
             "memory_budget": options.share_reads and options.memory_budget,
         }
 
-    def _locate(self, settings: list[dict[str, object]]) -> CheckpointRef:
-        for name, value in settings[0].items():
-            if any(own[name] != value for own in settings):
+    def _locate(self, reports: list[tuple[str, dict[str, object]]]) -> tuple[CheckpointRef, str]:
+        where, settings = reports[0]
+        for name, value in settings.items():
+            if any(own[name] != value for _, own in reports):
                 raise CheckpointingException(f"All ranks must pass the same {name}")
-        return self._guard.run(lambda: locate(self._guard.store, verify=self.options.verify))
+        find = partial(locate, self._guard.store, verify=self.options.verify)
+        try:
+            return self._guard.run(find), where
+        except CheckpointNotFoundError as error:
+            for rank, (other, _) in enumerate(reports):
+                if other != where:
+                    message = f"{error}. {_different_paths(where, rank, other)}"
+                    raise CheckpointNotFoundError(message) from error
+            raise
 
-    def _open(self, located: CheckpointRef) -> None:
-        strategy = self.options.strategy
-        self._checkpoint = self._guard.run(lambda: Checkpoint(self._guard, located, strategy))
+    def _open(self, located: CheckpointRef, first_location: str) -> None:
+        guard, strategy = self._guard, self.options.strategy
+        try:
+            self._checkpoint = guard.run(lambda: Checkpoint(guard, located, strategy))
+        except CheckpointNotFoundError as error:
+            # Paths may differ, as long as they lead to copies of one save.
+            if (own := guard.store.path()) == first_location:
+                raise
+            message = _different_paths(first_location, self._operation.rank, own)
+            raise CheckpointingException(message) from error
 
     def _request(self, state: Mapping[Any, Any]) -> _Request:
         options, operation = self.options, self._operation
@@ -158,6 +177,8 @@ class Load:
         adapters = LoadAdapters(state, stored)
         self._tree = tree = StateTree(adapters.request, adapters)
         adapters.finish_planning()
+        # Less than the whole timeout, so that the other ranks hear the reason.
+        await_late_reads(tree.data, operation.timeout / 2)
         shards = self._match()
         if separate_differing_ties(stored, shards, tree.leaves):
             shards = self._match()
@@ -239,3 +260,10 @@ class Load:
         for step in self._stored.before_restoring:
             step()
         self._result = self._tree.assemble(self._common, self._values)
+
+
+def _different_paths(first: str, rank: int, other: str) -> str:
+    return (
+        f"The ranks passed different paths: rank 0 loads {first}, and rank {rank} {other}. "
+        "All ranks must name the same checkpoint"
+    )

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import pickle
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from statistics import median_low
+from typing import Any, NamedTuple
 
 from ..background.job import Finalizer, Job, JobState
 from ..background.pending import pending
 from ..background.process import WorkerProcess, pack_task
 from ..commit.record import CLAIM
+from ..commit.transaction import in_doubt
 from ..concurrency import Cancelled, alongside
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, CheckpointStorageError, public_type
 from ..reporting import CheckpointStats, Stopwatch, issue_warnings, log, report_stats
+from ..runtime import runtime
 from ..storage.store import MissingFileError
+from ..storage.urls import redact_url
 from .local_state import LocalState
 from .prepare import PreparedSave
 from .publisher import Publisher
@@ -24,6 +29,11 @@ from .rank_write import RankWrite, WriteReceipt
 from .staging import Snapshot
 
 _MAY_COUNT = ". It still counts if it has committed itself already"
+
+
+class _Written(NamedTuple):
+    receipt: WriteReceipt | bytes  # Pickled, if it was written in the background.
+    lag: float  # Its time for writing, less that for which it had to wait for other ranks.
 
 
 class SaveJob(Job):
@@ -38,6 +48,7 @@ class SaveJob(Job):
         self._stopwatch = Stopwatch()
         self._stopwatch.seconds["planning"] = prepared.planning_seconds
         self._nbytes = 0
+        self._lags: list[float] = []
         self._publisher = None
         if operation.rank == 0:
             settings: dict[str, Any] = {"overwrite": options.overwrite, "metrics": options.metrics}
@@ -51,7 +62,7 @@ class SaveJob(Job):
         """Write straight from the caller's tensors, and commit."""
         try:
             self._claim(None)
-            with self._stopwatch.phase("committing"):
+            with self._stopwatch.phase("committing"), self._noting_doubt():
                 self.operation.gather_and_decide(
                     self._phase, partial(self._write, local), self._commit
                 )
@@ -86,7 +97,9 @@ class SaveJob(Job):
         if self.snapshot:
             self.snapshot.buffer.scheduled = True
 
-    def finalize(self, finalizers: Sequence[Finalizer] = (), *, exiting: bool = False) -> None:
+    def finalize(
+        self, finalizers: Sequence[Finalizer] | None = (), *, exiting: bool = False
+    ) -> None:
         if self.is_finalized:
             return
         if not exiting:
@@ -124,10 +137,13 @@ class SaveJob(Job):
                 if meanwhile:
                     meanwhile()
 
+        # Ctrl-C waits for this, so that no rank has a staged save that another has dropped.
+        self.operation.is_interruptible = False
         with self._stopwatch.phase("staging" if meanwhile else "planning"):
             self.operation.run_on_all("starting the save", work)
         with self._stopwatch.phase("planning"):
             self.operation.run_on_all("checking the directory", self._check_shared)
+        self.operation.is_interruptible = True
         self.location = self._where
         pending().jobs[self] = None
 
@@ -136,17 +152,23 @@ class SaveJob(Job):
         try:
             guard.run(partial(guard.store.existing_size, f"{folder}/{CLAIM}"))
         except MissingFileError:
+            if (own := redact_url(self._options.location)) != self.prepared.first_location:
+                raise CheckpointStorageError(
+                    f"The ranks passed different paths: rank 0 saves to "
+                    f"{self.prepared.first_location}, and rank {self.operation.rank} to "
+                    f"{own}. All ranks must name the same directory"
+                ) from None
             raise CheckpointStorageError(
                 f"This rank does not see {guard.store.path(folder)}, which rank 0 "
                 "created. All ranks must save to one shared directory, not to node-local disks, "
                 "and no other job may be saving there"
             ) from None
 
-    def _write(self, local: LocalState) -> WriteReceipt | None:
+    def _write(self, local: LocalState) -> _Written | None:
         """This rank's receipt, or None if another rank failed meanwhile."""
         plan, folder = self.prepared.rank_plan, self.prepared.folder
         try:
-            with self._stopwatch.phase("writing"):
+            with self._stopwatch.phase("writing"), runtime.interruptible():
                 share = RankWrite(
                     self._options.strategy,
                     folder,
@@ -155,6 +177,7 @@ class SaveJob(Job):
                     local.object_chunks(plan.writes),
                     local.common_members(folder),
                     plan.note,
+                    self.prepared.finite,
                 )
                 self._nbytes = sum(chunk.nbytes for chunk in (*share.tensors, *share.objects))
                 # A guard of its own, so that cancelling the write does not prevent cleaning up.
@@ -165,9 +188,9 @@ class SaveJob(Job):
             self._progress.give_up()
             raise
         self.state = JobState.WRITTEN
-        return receipt
+        return self._timed(receipt)
 
-    def _work(self, worker: WorkerProcess | None) -> bytes | None:
+    def _work(self, worker: WorkerProcess | None) -> _Written | None:
         if (snapshot := self.snapshot) is None:
             raise CheckpointingException(f"Nothing is staged for {self.title}")
         staged, buffer = snapshot.staged_write, snapshot.buffer
@@ -185,7 +208,10 @@ class SaveJob(Job):
         finally:
             snapshot.release()
         self._stopwatch.seconds["writing"] = seconds
-        return bytes(receipt)
+        return self._timed(receipt)
+
+    def _timed(self, receipt: WriteReceipt | bytes) -> _Written:
+        return _Written(receipt, self._stopwatch.seconds["writing"] - self.operation.waited_seconds)
 
     def _go_ahead(self, previous: Job | None) -> None:
         """Build the index, and with `auto_commit` publish it, unless the trainer comes first."""
@@ -199,6 +225,7 @@ class SaveJob(Job):
         self._index(receipts)
         if self._options.auto_commit and self._is_next(previous) and not self._is_cancelled:
             self._commit(receipts)
+            self.operation.approve_ahead()
 
     def _is_next(self, previous: Job | None) -> bool:
         """Whether no earlier save of its queue or to its location may still commit."""
@@ -214,20 +241,25 @@ class SaveJob(Job):
         if None in receipts:
             raise CheckpointingException("A rank stopped writing when it lost contact with another")
         if self._publisher and not self._is_indexed:
-            written = [pickle.loads(own) if isinstance(own, bytes) else own for own in receipts]
+            self._lags = [own.lag for own in receipts]
+            written = [pickle.loads(own) if isinstance(own, bytes) else own for own, _ in receipts]
             self._publisher.prepare(self.prepared.rank_plan.tensors, written)
             self._is_indexed = True
 
     def _commit(self, outcomes: list[Any]) -> None:
         if self._publisher is None or self.state >= JobState.COMMITTED:
             return
-        self._index(outcomes)
-        if self._is_superseded:
-            raise CheckpointingException(
-                f"A later save to {self._where} is committed already, so this one is "
-                "dropped; schedule requests in the order in which they were made"
-            )
-        self._publisher.publish()
+        try:
+            self._index(outcomes)
+            if self._is_superseded:
+                raise CheckpointingException(
+                    f"A later save to {self._where} is committed already, so this one is "
+                    "dropped; schedule requests in the order in which they were made"
+                )
+            self._publisher.publish()
+        except KeyboardInterrupt:  # A repeated one, since the first waits for this.
+            self.error = self._interrupted()
+            raise
         self.state = JobState.COMMITTED
         for job in pending().at(self._where, self):
             if isinstance(job, SaveJob):
@@ -235,10 +267,19 @@ class SaveJob(Job):
         if self._options.on_commit:
             self._options.on_commit()
 
-    def _conclude(self) -> None:
+    @contextmanager
+    def _noting_doubt(self) -> Iterator[None]:
         try:
-            with self._stopwatch.phase("committing"):
-                super()._conclude()
+            yield
+        except CheckpointingException as error:
+            if not self.operation.is_in_doubt():
+                raise
+            raise public_type(error)(f"{error}. {in_doubt(self._where)}") from error.__cause__
+
+    def _conclude(self, exiting: bool) -> None:
+        try:
+            with self._stopwatch.phase("committing"), self._noting_doubt():
+                super()._conclude(exiting)
         except CheckpointingException as error:
             # It is raised long after the call, so it must say which save it is about.
             raise public_type(error)(f"In {self.title}: {error}") from error.__cause__
@@ -270,13 +311,14 @@ class SaveJob(Job):
         elif at_once or not publisher.has_replaced_files:
             clean_up(publisher)
         else:
-            self._cleaner = threading.Thread(
-                target=clean_up, args=(publisher, True), name="dist_ckpt", daemon=True
-            )
-            self._cleaner.start()
+            self._cleaner = pending().follow_up(partial(clean_up, publisher, True))
 
     def _report_to_caller(self) -> None:
-        report_stats(self.stats(), self._options.on_stats)
+        remark, lags = "", self._lags
+        if len(lags) > 1:
+            behind = max(lags) - median_low(lags)
+            remark = f"; the slowest was rank {lags.index(max(lags))}, by {behind:.3f} s"
+        report_stats(self.stats(), self._options.on_stats, remark)
         issue_warnings(
             [*self.prepared.warnings, *(self._publisher.warnings if self._publisher else ())]
         )

@@ -14,20 +14,29 @@ from ..adapters.recording import Recording, Revisions, check_distinct_keys
 from ..commit.record import OWNER_MEMBER
 from ..errors import CheckpointingException, CheckpointLayoutError
 from ..geometry import Box
-from ..memory import ShardMemory, stage
+from ..memory import ShardMemory, dtype_name, stage
 from ..planning.layout import OBJECT, ShardSpec, TensorInfo
 from ..planning.writers import Assignment
 from ..plugins.writing import Chunk, TensorChunk
-from ..serialization.encoding import Encoded, MemberData, StoredObject, encode, encode_as_loaded
+from ..serialization.encoding import (
+    Encoded,
+    MemberData,
+    StoredObject,
+    TensorBytes,
+    encode,
+    encode_as_loaded,
+)
 from ..serialization.fingerprint import digest, fingerprint
-from ..state.kinds import Path
+from ..state.kinds import Kind, Path, entries, key_of, kind_of
 from ..state.leaves import StateDict, StreamedTensor
 from ..state.notes import NOTES, Notes
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..subclasses import PLAIN_TYPES, check_reachable, plain_view
+from .finite import FiniteCheck
 
 CONTENT_METADATA = "content_metadata"
+_DEEPEST = 16  # A plain value may contain itself.
 
 
 class TensorPart(NamedTuple):
@@ -101,7 +110,7 @@ class LocalState:
     def adopt(self, common: StateDict, notes: Notes) -> None:
         """On the first rank: store this common state, and these notes too."""
         self._add_notes(notes)
-        self._encoded_common = self._encode(common, "state")
+        self._stored_common, self._encoded_common = common, self._encode(common, "state")
         notes = {section: own for section, own in self.recording.notes.items() if own}
         self._notes = {NOTES: b"".join(self._encode(notes, "the notes").archive())} if notes else {}
         self.tensors += self._encoded_common.staged_tensors()
@@ -138,6 +147,18 @@ class LocalState:
         encoded = self._encoded_common
         return encoded.members({OWNER_MEMBER: folder.encode()} | self._notes) if encoded else {}
 
+    def finite_check(self) -> FiniteCheck:
+        """Of what has a key and is no buffer, and of plain tensors that are clearly trained."""
+        plain = {}
+        if (encoded := self._encoded_common) and encoded.storages:
+            keys = {own.data_ptr(): key_of(path) for path, own in _trained(self._stored_common, ())}
+            plain = {
+                name: (keys[data.tensor.data_ptr()], dtype_name(data.tensor.dtype))
+                for name, data in encoded.members().items()
+                if isinstance(data, TensorBytes) and data.nbytes and data.tensor.data_ptr() in keys
+            }
+        return FiniteCheck(self.recording.buffers, plain)
+
     def digests(self, assignments: Sequence[Assignment]) -> list[tuple[str, Box, bytes]]:
         tensors = self.tensor_chunks(assignments)
         return [(chunk.key, chunk.box, digest(chunk.pieces())) for chunk in tensors] + [
@@ -154,6 +175,19 @@ class LocalState:
         if self._keep_placeholders:
             return encode_as_loaded([value] if listed else value)
         return encode(value, what, listed=listed)
+
+
+def _trained(value: Any, path: Path, is_state: bool = False) -> Iterator[tuple[Path, torch.Tensor]]:
+    """Parameters, and the tensors in an optimizer's state dict."""
+    if isinstance(value, torch.nn.Parameter) or (is_state and isinstance(value, torch.Tensor)):
+        yield path, value
+    elif kind_of(value) is Kind.CONTAINER and len(path) < _DEEPEST:
+        is_optimizers = isinstance(value, dict) and "param_groups" in value
+        for key, inner in entries(value):
+            if isinstance(inner, torch.Tensor | dict | list | tuple):
+                yield from _trained(
+                    inner, (*path, key), is_state or (is_optimizers and key == "state")
+                )
 
 
 def _with_content_metadata(common: StateDict, metadata: Mapping[Any, Any] | None) -> StateDict:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..adapters.recording import Revisions
+from ..background.buffers import BufferPool
 from ..commit.record import new_folder_name
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, abridge, name_ranks
@@ -20,6 +21,8 @@ from ..reporting import StatsCallback
 from ..state.leaves import StateDict
 from ..storage.guard import StallGuard
 from ..storage.location import Location, StorageOptions, open_store
+from ..storage.urls import redact_url
+from .finite import FiniteCheck
 from .local_state import LocalState
 from .reconciling import Summary, reconcile, summarize
 from .replicas import compare_samples, compare_whole
@@ -41,9 +44,13 @@ class SaveOptions:
     max_in_flight: int = 2
     keep_placeholders: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
+    require_finite: bool = False
     auto_commit: bool = False
     on_commit: Callable[[], object] | None = None  # On the first rank, on whichever thread commits.
-    announcement: Any = None  # The first rank's reaches all ranks.
+    buffers: BufferPool | None = None
+    step: int | None = None  # A manager's, by which the ranks' calls are matched.
+    announcement: Mapping[str, Any] = field(default_factory=dict)  # The first rank's reaches all.
+    before_staging: Callable[[Mapping[str, Any]], object] | None = None  # Gets that announcement.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +60,11 @@ class PreparedSave:
     folder: str
     rank_plan: RankPlan
     plan_reused: bool
+    finite: FiniteCheck | None
     planning_seconds: float
     warnings: Sequence[str]
-    announcement: Any
+    first_location: str  # The first rank's name for it.
+    announcement: Mapping[str, Any]
 
 
 class _Described(NamedTuple):
@@ -72,7 +81,8 @@ class _Report(NamedTuple):
     settings: dict[str, object]
     plan_ids: list[str]
     plain_digest: bytes
-    announcement: Any
+    location: str
+    announcement: Mapping[str, Any]
 
 
 class _KnownToDiffer(set[str]):
@@ -91,10 +101,11 @@ def prepare(
         nonlocal own
         own = _describe(operation, state, options(), revisions)
         digest = own.summary.digest() if own.summary else b""
-        return _Report(_settings(own.options), list(own.offers), digest, own.options.announcement)
+        where, announcement = redact_url(own.options.location), own.options.announcement
+        return _Report(_settings(own.options), list(own.offers), digest, where, announcement)
 
     while True:
-        plan_id, differs, folder, announcement = operation.gather_and_decide(
+        plan_id, differs, folder, first = operation.gather_and_decide(
             "preparing to save", report, _compare
         )
         if not (differs and own.summary):
@@ -116,9 +127,11 @@ def prepare(
         folder=folder,
         rank_plan=plan,
         plan_reused=plan_id is not None,
+        finite=own.local.finite_check() if own.options.require_finite else None,
         planning_seconds=time.perf_counter() - start,
         warnings=warnings,
-        announcement=announcement,
+        first_location=first.location,
+        announcement=first.announcement,
     )
     return prepared, own.local
 
@@ -197,8 +210,8 @@ def _warn(
     )
 
 
-def _compare(reports: list[_Report]) -> tuple[str | None, bool, str, Any]:
-    """A plan that all have cached, whether plain state differs, the folder, the announcement."""
+def _compare(reports: list[_Report]) -> tuple[str | None, bool, str, _Report]:
+    """A plan that all have cached, whether plain state differs, the folder, the first report."""
     first = reports[0]
     for rank, report in enumerate(reports):
         for name, value in report.settings.items():
@@ -211,5 +224,5 @@ def _compare(reports: list[_Report]) -> tuple[str | None, bool, str, Any]:
         agreed_plan([report.plan_ids for report in reports]),
         any(report.plain_digest != first.plain_digest for report in reports),
         new_folder_name(),
-        first.announcement,
+        first,
     )

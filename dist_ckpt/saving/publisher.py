@@ -8,7 +8,8 @@ from functools import partial
 
 from ..commit.choice import transaction_type
 from ..commit.record import DCP_METADATA, MEGATRON_JSON, Format, current_record
-from ..errors import CheckpointingException, CheckpointStorageError
+from ..commit.transaction import in_doubt
+from ..errors import CheckpointingException, CheckpointStorageError, CheckpointTimeoutError
 from ..loading.discover import Checkpoint, check_nothing_is_hidden, locate
 from ..planning.layout import TensorInfo
 from ..plugins.reading import ForeignReader
@@ -67,7 +68,11 @@ class Publisher:
 
     def publish(self) -> None:
         with self._lock:
-            self._guard.run(self._transaction.publish)
+            try:
+                self._guard.run(self._transaction.publish)
+            except CheckpointTimeoutError as error:  # The call that hangs may be the commit.
+                doubt = in_doubt(self._guard.store.path())
+                raise CheckpointTimeoutError(f"{error}. {doubt}") from error
 
     def clean_up(self) -> None:
         """Delete what the save replaced, or its own files if it was not committed."""
@@ -94,4 +99,6 @@ class Publisher:
             if has_metadata:
                 self.warnings.append(f"The replaced checkpoint's files may be left behind: {error}")
             return []
+        finally:
+            self._guard.explain_damage = None  # This save is about to replace it.
         return sorted(reader.data_files()) if isinstance(reader, ForeignReader) else []

@@ -13,6 +13,7 @@ from ..serialization.packing import Members, rough_size, write_archive
 from ..storage.guard import StallGuard
 from ..storage.prefetch import overlap_round_trips
 from ..storage.store import Checksum
+from .finite import FiniteCheck
 
 
 class WriteReceipt(NamedTuple):
@@ -29,6 +30,7 @@ class RankWrite:
     objects: Sequence[Chunk]
     common: Members  # Empty except on the first rank.
     note: Any = None
+    finite: FiniteCheck | None = None
 
     def write(self, guard: StallGuard, cancelled: Callable[[], bool] = bool) -> WriteReceipt:
         """Returns once the share is durable."""
@@ -37,6 +39,8 @@ class RankWrite:
         common = partial(write_common, store, fill, rough_size(self.common))
 
         def work() -> WriteReceipt:
+            if self.finite:
+                self.finite.run(self.tensors, self.common, guard.note_progress)
             job = WriteJob(store, self.rank, self.tensors, self.objects, self.note, guard.timeout)
             if not self.common:
                 return WriteReceipt(self.strategy.write(job), None)

@@ -15,6 +15,7 @@ from ..planning.layout import TensorInfo
 from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk
 from ..storage.guard import StallGuard
 from ..storage.location import StorageOptions, open_store
+from .finite import FiniteCheck
 from .rank_write import RankWrite
 
 # Key, dtype, global shape, the box's offsets and sizes, and its start and end in the buffer.
@@ -33,6 +34,7 @@ class StagedWrite:
     tensor_rows: bytes  # Pickled once for each plan, not for each save.
     objects: list[tuple[str, int, int]]
     common: dict[str, tuple[int, int]]  # The members of its archive.
+    finite: FiniteCheck | None
 
     def write(
         self, memory: memoryview, cancelled: Callable[[], bool] = bool
@@ -64,6 +66,6 @@ class StagedWrite:
         ]
         common = {name: memory[start:end] for name, (start, end) in self.common.items()}
         share = RankWrite(
-            self.strategy, self.folder, self.rank, tensors, objects, common, self.note
+            self.strategy, self.folder, self.rank, tensors, objects, common, self.note, self.finite
         )
         return (pickle.dumps(share.write(guard, cancelled)), time.perf_counter() - start_time)

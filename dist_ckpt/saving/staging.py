@@ -65,7 +65,7 @@ class Snapshot:
     """Holds a buffer from its constructor until `release`."""
 
     def __init__(self, operation: CollectiveCall, save: PreparedSave, contents: LocalState) -> None:
-        folder, self._pool = save.folder, runtime.part(BufferPool)
+        folder, self._pool = save.folder, save.options.buffers or runtime.part(BufferPool)
         options, writes = save.options, save.rank_plan.writes
         arrangement = _arrange(save.rank_plan, contents.layout, operation.group.part(_Arrangements))
         objects = contents.object_chunks(writes)
@@ -94,6 +94,7 @@ class Snapshot:
                 arrangement.rows,
                 [(chunk.key, *self._append(chunk.pieces())) for chunk in objects],
                 common_spans,
+                save.finite,
             )
             if not options.overlap_staging:
                 self.wait()

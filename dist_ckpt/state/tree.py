@@ -72,6 +72,7 @@ class StateTree:
                 f"The sharded state dict must be a dict, not a {type(state).__name__}"
             )
         self.leaves: list[Any] = []
+        self._factories: list[Any] = []
         self._adapter = adapter
         self._unchanged = (
             {Kind.PLAIN} if adapter and adapter.is_loading else {Kind.PLAIN, Kind.BARE}
@@ -94,6 +95,11 @@ class StateTree:
                 holder[key] = target
         result: StateDict = _assemble(self._root, common, loaded, "")
         return result
+
+    def data(self) -> list[Any]:
+        """All that a load may write to."""
+        holders = (*self.leaves, *self._factories)
+        return [*(own.data for own in holders), *(value for _, value in self._bare)]
 
     def containers(self) -> set[Path]:
         """The paths of the dicts and lists that hold leaves."""
@@ -157,6 +163,7 @@ class StateTree:
             return self._scan_container(value, (*parent, key))
         if kind is Kind.FACTORY:
             first = len(self.leaves)
+            self._factories.append(value)
             product = _call_factory(value, "build_fn", value.build)
             node = self._scan(product, parent, key)
             return _Built(value, product, node, range(first, len(self.leaves)))

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from .. import clock
 from ..concurrency import Task
-from ..errors import CheckpointStorageError, CheckpointTimeoutError
+from ..errors import CheckpointCorruptError, CheckpointStorageError, CheckpointTimeoutError
 from .location import Location, StorageOptions, open_store
 from .store import Bytes, ChildStore, FileWriter, MissingFileError, Store
 from .urls import url_above
@@ -41,6 +41,8 @@ class StallGuard:
         self._patient_until: float | None = None
         self._last_sign_of_life = clock.now()
         self.abandoned = False
+        # Called with what looks like damage, and raises if there is a better explanation.
+        self.explain_damage: Callable[[CheckpointCorruptError], object] | None = None
 
     @property
     def store(self) -> GuardedStore:
@@ -48,7 +50,7 @@ class StallGuard:
 
     def run(self, work: Callable[[], Result], cancelled: Callable[[], bool] = bool) -> Result:
         """Raises once `work` has not used the store for a whole timeout."""
-        task = Task(work)
+        task = Task(partial(self._explaining, work))
         self.note_progress()
         try:
             if not task.see_through(cancelled, lambda: self._last_sign_of_life + self.timeout):
@@ -60,6 +62,14 @@ class StallGuard:
             self.abandoned = True
             raise
         return task.result()
+
+    def _explaining(self, work: Callable[[], Result]) -> Result:
+        try:
+            return work()
+        except CheckpointCorruptError as error:
+            if self.explain_damage:
+                self.explain_damage(error)
+            raise
 
     def another(self) -> StallGuard:
         return StallGuard(self._store, self.timeout, retry_missing_files=self._patience > 0)

@@ -14,7 +14,12 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from ..concurrency import Task
-from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
+from ..errors import (
+    AccessDeniedError,
+    CheckpointCorruptError,
+    CheckpointingException,
+    CheckpointStorageError,
+)
 from .store import Bytes, FileWriter, MissingFileError, Store, checked_name
 
 Result = TypeVar("Result")
@@ -108,17 +113,17 @@ class LocalStore(Store):
             _sync(os.path.dirname(path))
         return True
 
-    def promote(self, draft: str, name: str) -> None:
+    def rename(self, source: str, name: str) -> bool:
         path = self.path(name)
         with _failing_to("replace", path):
             try:
-                os.replace(self.path(draft), path)
+                os.replace(self.path(source), path)
             except OSError as error:
                 if error.errno not in _NO_RENAME:
                     raise
-                super().promote(draft, name)
-            else:
-                _sync(os.path.dirname(path))
+                return False
+            _sync(os.path.dirname(path))
+        return True
 
 
 class _LocalWriter:
@@ -238,4 +243,6 @@ def _failing_to(action: str, path: str) -> Iterator[None]:
     except CheckpointingException:
         raise
     except OSError as error:
-        raise CheckpointStorageError(f"Cannot {action} {path}: {error}") from error
+        is_denied = error.errno in (errno.EACCES, errno.ELOOP)
+        kind = AccessDeniedError if is_denied else CheckpointStorageError
+        raise kind(f"Cannot {action} {path}: {error}") from error

@@ -98,13 +98,17 @@ class Store(ABC):
 
     def promote(self, draft: str, name: str) -> None:
         """Durably put a file in the place of another, atomically where the storage can."""
+        if self.rename(draft, name):
+            return
         # Not atomic, so the draft stays until the copy is durable: a reader falls back on it.
-        size = self.existing_size(draft)
+        self.existing_size(draft)
         self.delete_file(name)
-        with self.create(name, size) as file:
-            for piece in read_pieces(self, draft):
-                file.write([piece])
+        _stream(self, draft, name)
         self.delete_file(draft)
+
+    def rename(self, source: str, name: str) -> bool:
+        """Atomically and durably move a file or a folder. False if the storage cannot."""
+        return False
 
     def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
         """Atomically make or replace a file, if the store `has_atomic_put`.
@@ -226,6 +230,9 @@ class ChildStore(Store):
     def promote(self, draft: str, name: str) -> None:
         self._use().promote(self._name(draft), self._name(name))
 
+    def rename(self, source: str, name: str) -> bool:
+        return self._use().rename(self._name(source), self._name(name))
+
     def _use(self) -> Store:
         return self._store
 
@@ -250,6 +257,26 @@ def read_pieces(store: Store, name: str, length: int | None = None) -> Iterator[
     end = store.existing_size(name) if length is None else length
     for offset in range(0, end, _PIECE_BYTES):
         yield store.read_bytes(name, offset, min(_PIECE_BYTES, end - offset))
+
+
+def walk(store: Store, folder: str) -> Iterator[str]:
+    """The files at any depth below a folder."""
+    for name in store.list(folder):
+        path = f"{folder}/{name}" if folder else name
+        yield from walk(store, path) if store.size(path) is None else [path]
+
+
+def copy_file(store: Store, source: str, name: str) -> None:
+    if store.has_atomic_put:
+        store.copy(source, name)
+    else:
+        _stream(store, source, name)
+
+
+def _stream(store: Store, source: str, name: str) -> None:
+    with store.create(name, store.existing_size(source)) as file:
+        for piece in read_pieces(store, source):
+            file.write([piece])
 
 
 def scatter(pieces: Iterable[Bytes], buffers: Sequence[memoryview]) -> None:

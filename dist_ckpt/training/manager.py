@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..api.arguments import checked_metrics, positive_int
 from ..api.load import load
-from ..api.queue import AsyncCallsQueue
-from ..api.save import start_save
+from ..api.writer import SaveQueue
 from ..background.pending import pending
 from ..clock import DEFAULT_TIMEOUT
 from ..distributed.rounds import CollectiveCall
 from ..errors import (
+    AccessDeniedError,
     CheckpointCorruptError,
     CheckpointingException,
     CheckpointNotFoundError,
@@ -27,15 +27,22 @@ from ..planning.matching import RAISING, parse_strict
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import CheckpointStats, StatsCallback, issue_warnings, log
+from ..runtime import runtime
 from ..state.restoring import LiveState, write_back
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
 from .housekeeping import Housekeeping
-from .run_folder import Retention, RunFolder, SavedStep
+from .retention import Retention
+from .rollback import roll_back
+from .run_folder import RunFolder
+from .steps import SavedStep
 from .triggers import Preempted, Triggers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+
+_MOST_VANISHED = 10  # Steps that are pruned, one after another, under one `restore`.
 
 
 class CheckpointManager:
@@ -53,6 +60,7 @@ class CheckpointManager:
         save_on_sigterm: After SIGTERM to any rank, `save` commits one step and raises `Preempted`.
         on_commit: Gets the step and its location after each commit, on a background thread of the
             first rank. It must use no collectives. The step is not pruned until it returns.
+        require_finite: Fail a save whose parameters or optimizer state hold NaN or infinity.
         strategy, process_group, timeout, storage_options, on_stats: As in `dist_ckpt.save`.
     """
 
@@ -77,6 +85,7 @@ class CheckpointManager:
         storage_options: StorageOptions = None,
         on_stats: StatsCallback = None,
         on_commit: Callable[[int, str], object] | None = None,
+        require_finite: bool = False,
     ) -> None:
         if on_failure not in ("raise", "continue"):
             raise CheckpointingException(
@@ -86,7 +95,7 @@ class CheckpointManager:
             isinstance(every_minutes, Real) and every_minutes > 0
         ):
             raise CheckpointingException(f"every_minutes must be positive, not {every_minutes!r}")
-        self.folder = RunFolder(root, storage_options=storage_options)
+        self.folder = RunFolder(root, storage_options=storage_options, timeout=timeout)
         self.failures: list[CheckpointingException] = []
         self._retention = Retention(
             keep_last=keep_last,
@@ -106,11 +115,11 @@ class CheckpointManager:
             "storage_options": storage_options,
         }
         self._begin = partial(CollectiveCall, process_group, f"manage {redact_url(root)}", timeout)
-        self._asynchronous = asynchronous
-        self._queue = AsyncCallsQueue(persistent, process_group=process_group, timeout=timeout)
+        self._asynchronous, self._require_finite = asynchronous, bool(require_finite)
+        self._queue = SaveQueue(self, persistent, process_group=process_group, timeout=timeout)
         if on_commit is not None and not callable(on_commit):
             raise CheckpointingException(f"on_commit must be a function, not {on_commit!r}")
-        self._housekeeping = Housekeeping(self.folder, self._retention, on_commit)
+        self._housekeeping = Housekeeping(self.folder._steps, self._retention, on_commit)
         self._hears_of_callbacks = False  # Whether the first rank has `on_commit`.
         # Of the step last saved or restored, which keeps its place among the best if saved again.
         self._latest_metrics: dict[int, Mapping[str, float]] = {}
@@ -132,39 +141,25 @@ class CheckpointManager:
         Returns whether it did. `metrics` are for `keep_best`; `options` go to `dist_ckpt.save`.
         """
         step = _checked_step(step)
-        is_due, stop = self._triggers.ask()
-        self._finalize(self._queue.maybe_finalize_async_calls, tolerant=self._continues or stop)
-        if not (force or is_due or (self._every_steps and step % self._every_steps == 0)):
-            return False
-        self._triggers.note_save()
-        limit = 1 if stop else positive_int("max_in_flight", options.get("max_in_flight", 2))
-        make_room = partial(self._queue.finalize_all_but, limit - 1)
-        self._finalize(make_room, tolerant=self._continues or stop)
-        housekeeping = self._housekeeping
-        housekeeping.begin(step)
-        metrics = self._latest_metrics.get(step) if metrics is None else metrics
-        options = self._options | {"strategy": self._strategy, "metrics": metrics} | options
-        options["async_sharded_save"] = self._asynchronous and not stop
-        options["on_stats"] = partial(self._report_stats, options.get("on_stats"))
-        internal = {
-            "auto_commit": True,
-            "on_commit": partial(housekeeping.committed, step),
-            "announcement": (housekeeping.has_callback, housekeeping.failures[:]),
-        }
-        is_started, failures = False, []
-        with self._noting_failure(tolerant=self._continues and not stop):
-            job = start_save(state, self.folder.location(step), internal, **options)
-            if job.is_in_background:
-                self._queue._schedule(job, [])
-            self._hears_of_callbacks, failures = job.prepared.announcement
-            is_started = True
-        if stop:
-            self._triggers.note_stop()
-            log.warning("SIGTERM: step %d is saved; stopping", step)
-            raise Preempted(step)
-        if is_started:
-            self._note_started(step, checked_metrics(metrics))
-        self._report_callbacks(failures)
+        with runtime.uninterrupted():
+            question, stop = self._triggers.name_call(step), False
+            is_due = force or bool(self._every_steps and step % self._every_steps == 0)
+            try:
+                is_due, stop = self._triggers.ask(step, is_due)
+            except CheckpointingException as error:
+                if self._triggers.is_stopping or not self._continues:
+                    raise
+                self._note_failure(error)
+                return False
+            if not is_due:
+                self._finalize(partial(self._queue._poll, question), tolerant=self._continues)
+                return False
+            self._triggers.note_save()
+            is_started = self._start(step, state, metrics, options, stop)
+            if stop:
+                self._triggers.note_stop()
+                log.warning("SIGTERM: step %d is saved; stopping", step)
+                raise Preempted(step)
         return is_started
 
     def restore(
@@ -178,14 +173,25 @@ class CheckpointManager:
         self.wait()
         step = None if step is None else _checked_step(step)
         finished, notes = self._finished_steps(from_scratch=step is None)
-        candidates = sorted(finished, reverse=True) if step is None else [step]
-        for candidate in candidates:
+        errors: dict[int, CheckpointingException] = {}
+        vanished: list[CheckpointingException] = []
+        while candidates := (finished.keys() - errors.keys() if step is None else {step}):
+            candidate = max(candidates)
             try:
                 request = LiveState(state) if isinstance(state, dict) else state
                 loaded = load(request, self.folder.location(candidate), **self._options | options)
-            except (CheckpointCorruptError, CheckpointNotFoundError) as error:
-                if step is not None:
+            except (CheckpointCorruptError, CheckpointNotFoundError, AccessDeniedError) as error:
+                if step is not None or len(vanished) == _MOST_VANISHED:
                     raise
+                chosen, (finished, _) = (
+                    finished[candidate],
+                    self._finished_steps(from_scratch=False),
+                )
+                if candidate not in finished or finished[candidate].saved_at != chosen.saved_at:
+                    log.info("Step %d was pruned or replaced while it was being read", candidate)
+                    vanished.append(error)
+                    continue
+                errors[candidate] = error
                 self._housekeeping.unusable.add(candidate)
                 notes.append(f"The checkpoint of step {candidate} cannot be used: {error}")
                 log.error("%s", notes[-1])
@@ -203,13 +209,33 @@ class CheckpointManager:
             self._latest_metrics = {candidate: saved.metrics} if saved else {}
             issue_warnings(f"Resuming from step {candidate}. {note}" for note in notes)
             return candidate
-        if candidates:
+        if denied := [error for error in errors.values() if isinstance(error, AccessDeniedError)]:
+            raise denied[0]
+        if errors:
             raise CheckpointCorruptError(
                 "No checkpoint of the run can be used; move them away to start from scratch.\n"
                 + abridge(notes, separator="\n")
             )
+        if vanished:
+            raise vanished[-1]
         issue_warnings(notes)
         return None
+
+    def rollback(self, step: int) -> dict[int, str]:
+        """Set the steps after `step` aside, so that `restore` takes that one. Nothing is deleted.
+
+        Returns where each of them is now.
+        """
+        step = _checked_step(step)
+        # A later save that failed, as a diverged one may, is what the caller wants to be rid of.
+        self._finalize(partial(self._queue.finalize_all_but, 0), tolerant=True)
+        self.wait()
+        with self._begin(step) as operation:
+            moved = operation.gather_and_decide(
+                "rolling back", lambda: None, lambda _: roll_back(self.folder._steps, step)
+            )
+        self._housekeeping.start_over()
+        return moved
 
     def latest_step(self) -> int | None:
         """The newest step whose save is finished. It involves no other rank."""
@@ -227,15 +253,12 @@ class CheckpointManager:
         pending().await_clean_ups()
         self._housekeeping.wait()
         if self._hears_of_callbacks:
-            self._hears_of_callbacks = False
             with self._noting_failure(tolerant=self._continues), self._begin() as operation:
-                self._report_callbacks(
-                    operation.gather_and_decide(
-                        "waiting for on_commit",
-                        lambda: None,
-                        lambda _: self._housekeeping.failures[:],
-                    )
+                failures = operation.gather_and_decide(
+                    "waiting for on_commit", lambda: None, lambda _: self._housekeeping.failures[:]
                 )
+                self._hears_of_callbacks = False
+                self._report_callbacks(failures)
 
     def close(self) -> None:
         """As `wait`, then free the worker and the buffers. Leaving the block calls it."""
@@ -255,12 +278,56 @@ class CheckpointManager:
             try:
                 if error is None and (self._continues or self._hears_of_callbacks):
                     self.wait()
-            finally:
-                self._queue.__exit__(kind, error, traceback)
+            except BaseException:
+                self._queue.wind_down()
+                raise
+            self._queue.__exit__(kind, error, traceback)
             is_orderly = error is None
         finally:
-            self._housekeeping.wait()
-            self._triggers.close(stopping=not is_orderly)
+            try:
+                self._housekeeping.wait()
+            finally:
+                self._triggers.close(stopping=not is_orderly)
+
+    def _start(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        metrics: Mapping[str, Any] | None,
+        options: Mapping[str, Any],
+        stop: bool,
+    ) -> bool:
+        """False if it failed, and training goes on."""
+        housekeeping = self._housekeeping
+        metrics = self._latest_metrics.get(step) if metrics is None else metrics
+        options = {
+            **self._options,
+            "strategy": self._strategy,
+            "metrics": metrics,
+            **options,
+            "async_sharded_save": self._asynchronous and not stop,
+            "on_stats": partial(self._report_stats, options.get("on_stats")),
+            **({"max_in_flight": 1} if stop else {}),
+        }
+        finalize = partial(self._finalize, tolerant=self._continues or stop)
+        finalize(partial(self._queue.make_room, options))
+        housekeeping.begin(step)
+        internal = {
+            "auto_commit": True,
+            "step": step,
+            "require_finite": self._require_finite,
+            "on_commit": partial(housekeeping.committed, step),
+            "announcement": {"calls": (housekeeping.has_callback, housekeeping.failures[:])},
+        }
+        job = None
+        with self._noting_failure(tolerant=self._continues and not stop):
+            job = self._queue.save(state, self.folder.location(step), internal, options, finalize)
+        if job is None or stop:
+            return job is not None
+        self._hears_of_callbacks, failures = job.prepared.announcement["calls"]
+        self._note_started(step, checked_metrics(metrics))
+        self._report_callbacks(failures)
+        return True
 
     def _finished_steps(self, *, from_scratch: bool) -> tuple[dict[int, SavedStep], list[str]]:
         """And, if we would start `from_scratch`, what to say. The first rank looks, for all."""
@@ -297,17 +364,19 @@ class CheckpointManager:
         except CheckpointingException as error:
             if not tolerant:
                 raise
-            log.error("A save failed, and training goes on: %s", error)
-            # Without its traceback, which would keep the saved state alive.
-            self.failures.append(type(error)(str(error)))
+            self._note_failure(error)
+
+    def _note_failure(self, error: CheckpointingException) -> None:
+        log.error("A save failed, and training goes on: %s", error)
+        # Without its traceback, which would keep the saved state alive.
+        self.failures.append(type(error)(str(error)))
 
     def _finalize(self, finalize: Callable[[], object], *, tolerant: bool) -> None:
-        # A failure takes one save out of the queue, unless the other ranks are out of reach.
+        # A failure takes one save out of the queue.
         for _ in range(self._queue.get_num_unfinalized_calls()):
             with self._noting_failure(tolerant=tolerant):
                 finalize()
                 return
-        finalize()
 
     def _report_stats(self, on_stats: StatsCallback, stats: CheckpointStats) -> None:
         for callback in filter(None, (self._on_stats, on_stats)):

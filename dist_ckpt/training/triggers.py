@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..distributed.communicator import Communicator, LocalCommunicator
-from ..distributed.polling import ConsistentPoll
+from ..distributed.polling import ConsistentPoll, Question
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException
 from ..runtime import runtime
@@ -31,28 +31,39 @@ class Triggers:
     """Asking costs two requests to the group's store, and waits for no rank unless it is a yes."""
 
     def __init__(
-        self, begin: Callable[[], CollectiveCall], seconds: float | None, on_sigterm: bool
+        self, begin: Callable[[int], CollectiveCall], seconds: float | None, on_sigterm: bool
     ) -> None:
         self._begin, self._seconds, self._on_sigterm = begin, seconds, on_sigterm
         self._since = time.monotonic()
         self._signalled = self._answered = False
         self._ranks: Communicator = LocalCommunicator()
         self._poll: ConsistentPoll | None = None
-        self._key = ""
+        self._key = uuid.uuid4().hex  # The first rank's, once the ranks have met.
+        self._question: Question = [0, 0, 0]
+        self.is_stopping = False  # Whether this rank knows of a SIGTERM to any.
         if on_sigterm:
             if threading.current_thread() is not threading.main_thread():
                 raise CheckpointingException("save_on_sigterm needs the main thread")
             runtime.listen_for_sigterm(self._note_signal)
 
-    def ask(self) -> tuple[bool, bool]:
-        """Whether to save now, and whether to stop afterwards."""
+    def name_call(self, step: int) -> Question:
+        """By its step, so that a rank that skips a call names the later ones as the others do."""
+        restarts, last, repeats = self._question
+        self._question = [restarts + (step < last), step, repeats + 1 if step == last else 0]
+        return self._question
+
+    def ask(self, step: int, is_due: bool) -> tuple[bool, bool]:
+        """Whether to save in the call that was named last, and whether to stop afterwards."""
         if self._seconds is None and not self._on_sigterm:
-            return False, False
+            return is_due, False
+        self.is_stopping |= self._signalled
         if self._poll:
-            flags = self._ranks.add(f"{self._key}/stop", self._signalled)
-            if not self._poll.ask(bool(flags) or self._is_time()):
+            self.is_stopping |= bool(self._ranks.add(f"{self._key}/stop", self._signalled))
+            question, proposal = self._question, self.is_stopping or self._is_time()
+            if not is_due and self._poll.latest_yes(question, proposal) != question:
                 return False, False
-        return self._meet()
+        is_time, stop = self._meet(step)
+        return is_due or is_time or stop, stop
 
     def note_stop(self) -> None:
         self._answered = True
@@ -69,19 +80,17 @@ class Triggers:
     def _is_time(self) -> bool:
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds
 
-    def _meet(self) -> tuple[bool, bool]:
-        """Wait for all ranks, hear their reasons, and start a new poll."""
-        with self._begin() as operation:
-            is_time, stop, key = operation.gather_and_decide(
+    def _meet(self, step: int) -> tuple[bool, bool]:
+        """Wait for all ranks, and hear their reasons."""
+        with self._begin(step) as operation:
+            is_time, stop, self._key = operation.gather_and_decide(
                 "deciding whether to save",
                 lambda: (self._is_time(), self._signalled),
-                lambda votes: (*map(any, zip(*votes, strict=True)), uuid.uuid4().hex),
+                lambda votes: (any(v[0] for v in votes), any(v[1] for v in votes), self._key),
             )
-            self._ranks = ranks = operation.communicator
-            for old in (self._key, f"{self._key}/stop") if self._key and not ranks.rank else ():
-                ranks.delete(old)
-            self._key, self._poll = str(key), ConsistentPoll(ranks, str(key))
-        return bool(is_time or stop), bool(stop)
+            self._ranks = operation.communicator
+            self._poll = ConsistentPoll(self._ranks, self._key)
+        return is_time, stop
 
     def _note_signal(self) -> None:
         self._signalled, self._answered = True, False

@@ -11,6 +11,7 @@ import psutil
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 
 DEADLINE = 45
+EARLIER_BUFFERS = set()  # Other tests', such as those of async_save's shared writer.
 
 
 def until(condition, deadline=DEADLINE):
@@ -96,4 +97,4 @@ def buffers():
             status = link.stat()
             if "memfd:dist_ckpt" in os.readlink(link) and status.st_blocks * 512 >= 1 << 20:
                 sizes[status.st_ino] = status.st_blocks * 512
-    return sizes
+    return {inode: size for inode, size in sizes.items() if inode not in EARLIER_BUFFERS}

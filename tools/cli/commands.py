@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from ..ops import __version__
-from . import options
+from . import options, run_commands
 from .options import pairs, storage_options
 from .session import Exit, is_first_rank, reporting, run
 
@@ -82,15 +82,25 @@ def inspect(
 def verify(
     path: options.Checkpoint,
     finite: Annotated[bool, Option("--finite", help="Also look for NaN and Inf.")] = False,
+    all_steps: Annotated[bool, Option("--all", help="Check every step of a run folder.")] = False,
     memory: options.Memory = _MEMORY,
     timeout: options.Timeout = _TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:
     """Check the cover, the sizes and every checksum."""
-    from ..ops import verification
-    from . import display
+    from ..ops import runs, verification
+    from . import display, run_report
 
+    if all_steps:
+        if is_first_rank():
+            with reporting(), display.progress_bar("Verifying") as progress:
+                run = runs.Run(path, storage_options(storage), options.TIMEOUT)
+                results = run.verify_all(memory, finite=finite, progress=progress)
+            run_report.show_run_verification(results, as_json)
+            has_problems = any(own.found.problems for own in results)
+            raise typer.Exit(_verdict(has_problems, any(own.found.unsupported for own in results)))
+        return
     with reporting(), display.progress_bar("Verifying") as progress:
         found = verification.verify(
             path,
@@ -237,52 +247,5 @@ def reshard(
     display.show_resharding(done, as_json)
 
 
-@app.command()
-def ls(
-    folder: options.Run, as_json: options.AsJson = False, storage: options.Storage = None
-) -> None:
-    """List the steps in a run folder."""
-    from ..ops import runs
-    from . import display
-
-    if is_first_rank():
-        with reporting():
-            steps, latest = runs.list_steps(folder, storage_options(storage))
-        display.show_steps(steps, latest, as_json)
-
-
-@app.command()
-def prune(
-    folder: options.Run,
-    keep_last: Annotated[int | None, Option(metavar="N", min=1, help="The newest N.")] = None,
-    keep_every: Annotated[
-        int | None, Option(metavar="N", min=1, help="Steps that are a multiple of N.")
-    ] = None,
-    keep_best: Annotated[int | None, Option(metavar="N", min=1, help="The best N.")] = None,
-    best_metric: Annotated[
-        str | None, Option(metavar="NAME", help="The metric for --keep-best.")
-    ] = None,
-    highest: Annotated[
-        bool, Option("--highest/--lowest", help="Which value of that metric is best.")
-    ] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only show what would go.")] = False,
-    as_json: options.AsJson = False,
-    storage: options.Storage = None,
-) -> None:
-    """Delete the steps that no rule keeps. The newest always stays."""
-    from ..ops import runs
-    from . import display
-
-    if is_first_rank():
-        with reporting():
-            deleted, kept = runs.prune_steps(
-                folder,
-                storage_options(storage),
-                dry_run,
-                keep_last=keep_last,
-                keep_every=keep_every,
-                keep_best=keep_best,
-                best_metric=best_metric,
-                best_mode="max" if highest else "min",
-            )
-        display.show_pruning(deleted, kept, dry_run, as_json)
+for _command in (run_commands.ls, run_commands.prune, run_commands.rollback):
+    app.command()(_command)

@@ -19,14 +19,13 @@ import typer
 from rich.console import Console
 
 from ..ops.source import Progress, dtype_name
-from ..ops.wording import counted, format_size, printable, some_of
+from ..ops.wording import counted, format_size, printable
 from .session import Exit, say
 
 if TYPE_CHECKING:
     from ..ops.comparison import Comparison
     from ..ops.conversion import Conversion
     from ..ops.resharding import Resharding
-    from ..ops.runs import SavedStep
     from ..ops.verification import Verification
 
 _MOST_RANKS = 16
@@ -168,40 +167,3 @@ def show_resharding(done: Resharding, as_json: bool) -> None:
         show([f"... {len(done.rank_bytes):,} ranks in all, which read from {least} to {most} each"])
     what = f"{counted(done.tensors, 'tensor')} in {counted(done.chunks, 'chunk')}"
     show([f"Wrote {what} to {done.path}" if done.path else f"Would write {what}"])
-
-
-def show_steps(steps: Sequence[SavedStep], latest: int | None, as_json: bool) -> None:
-    if as_json:
-        show_json({"latest": latest, "steps": list(map(_step_fields, steps))})
-    else:
-        show(_step_table(steps))
-
-
-def show_pruning(
-    deleted: Sequence[SavedStep], kept: Sequence[SavedStep], dry_run: bool, as_json: bool
-) -> None:
-    if as_json:
-        lists = {"deleted": list(map(_step_fields, deleted)), "kept": list(map(_step_fields, kept))}
-        show_json({"dry_run": dry_run, **lists})
-        return
-    summary = f"{'Would delete' if dry_run else 'Deleted'} {counted(len(deleted), 'step')}"
-    staying = some_of([saved.step for saved in kept], 20)
-    show([*(_step_table(deleted) if deleted else ()), f"{summary}, keeping {staying}"])
-
-
-def _step_fields(saved: SavedStep) -> dict[str, Any]:
-    saved_at = saved.saved_at.isoformat() if saved.saved_at else None
-    return saved._asdict() | {"metrics": dict(saved.metrics), "saved_at": saved_at}
-
-
-def _step_table(steps: Sequence[SavedStep]) -> list[str]:
-    rows = [
-        (
-            str(saved.step),
-            saved.status,
-            f"{saved.saved_at.astimezone():%Y-%m-%d %H:%M:%S}" if saved.saved_at else "",
-            " ".join(f"{name}={value:g}" for name, value in saved.metrics.items()),
-        )
-        for saved in steps
-    ]
-    return table([("step", "status", "saved", "metrics"), *rows])

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+TIMEOUT = 1800.0
+
 Source = Annotated[str, Argument(metavar="SRC", help="A checkpoint or run folder: path or URL.")]
 Checkpoint = Annotated[
     str, Argument(metavar="PATH", help="A checkpoint or run folder: path or URL.")
