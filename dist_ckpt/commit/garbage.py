@@ -114,6 +114,11 @@ def is_link(store: Store, name: str) -> bool:
     return not store.is_remote and os.path.islink(store.path(name))
 
 
+def is_empty_folder(store: Store, name: str) -> bool:
+    is_folder = store.size(name) is None if store.is_remote else os.path.isdir(store.path(name))
+    return is_folder and not store.list(name)
+
+
 def is_protected(store: Store, name: str) -> bool:
     """Whether a checkpoint's folders forbid writing. Deleting only a part would destroy it."""
     if store.is_remote or is_link(store, name):

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from ..api.opened import open_checkpoint
+from ..commit.garbage import is_empty_folder
 from ..commit.record import DCP_METADATA, MEGATRON_JSON, current_record, folder_time, save_folders
 from ..concurrency import run_parallel
 from ..errors import (
@@ -162,6 +163,5 @@ def _status(root: GuardedStore, briefly: bool, step: int) -> SavedStep | None:
         locate(store, verify=False)
     except CheckpointNotFoundError:
         # A save that failed, or a deletion that was cut short, leaves an empty folder.
-        is_empty = not store.list() and root.size(name) is None
-        return SavedStep(step, "unfinished") if is_empty else None
+        return SavedStep(step, "unfinished") if is_empty_folder(root, name) else None
     return SavedStep(step, "foreign")

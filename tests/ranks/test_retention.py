@@ -62,8 +62,7 @@ def test_an_incomplete_step_is_not_the_best(path):
 
 def test_an_incomplete_zarr_step_does_not_count(path):
     train(path, [1, 2], strategy="zarr")
-    [chunk] = path.glob("step-2/save-*/**/c/0")
-    chunk.unlink()
+    next(path.glob("step-2/save-*/arrays/w/c.0")).unlink()
     assert RunFolder(path).prune(Retention(keep_last=1)) == []
 
 

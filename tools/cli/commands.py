@@ -13,7 +13,6 @@ from .options import pairs, storage_options
 from .session import Exit, is_first_rank, reporting, run
 
 _MEMORY = "512MB"
-_TIMEOUT = 1800.0
 
 app = typer.Typer(
     name="dist-ckpt",
@@ -60,7 +59,7 @@ def inspect(
     key: Annotated[
         str | None, Argument(metavar="[KEY]", help="Draw how this tensor is cut.")
     ] = None,
-    timeout: options.Timeout = _TIMEOUT,
+    timeout: options.Timeout = options.TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:
@@ -84,7 +83,7 @@ def verify(
     finite: Annotated[bool, Option("--finite", help="Also look for NaN and Inf.")] = False,
     all_steps: Annotated[bool, Option("--all", help="Check every step of a run folder.")] = False,
     memory: options.Memory = _MEMORY,
-    timeout: options.Timeout = _TIMEOUT,
+    timeout: options.Timeout = options.TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:
@@ -95,7 +94,7 @@ def verify(
     if all_steps:
         if is_first_rank():
             with reporting(), display.progress_bar("Verifying") as progress:
-                run = runs.Run(path, storage_options(storage), options.TIMEOUT)
+                run = runs.Run(path, storage_options(storage), timeout)
                 results = run.verify_all(memory, finite=finite, progress=progress)
             run_report.show_run_verification(results, as_json)
             has_problems = any(own.found.problems for own in results)
@@ -123,7 +122,7 @@ def diff(
     include: options.Include = None,
     exclude: options.Exclude = None,
     memory: options.Memory = _MEMORY,
-    timeout: options.Timeout = _TIMEOUT,
+    timeout: options.Timeout = options.TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:
@@ -175,7 +174,7 @@ def convert(
     ] = "5GB",
     overwrite: options.Overwrite = False,
     memory: options.Memory = _MEMORY,
-    timeout: options.Timeout = _TIMEOUT,
+    timeout: options.Timeout = options.TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:
@@ -221,7 +220,7 @@ def reshard(
     ] = False,
     overwrite: options.Overwrite = False,
     memory: options.Memory = _MEMORY,
-    timeout: options.Timeout = _TIMEOUT,
+    timeout: options.Timeout = options.TIMEOUT,
     as_json: options.AsJson = False,
     storage: options.Storage = None,
 ) -> None:

@@ -35,7 +35,9 @@ class Run:
         folder = RunFolder(location, storage_options=storage_options, timeout=timeout)
         self._steps, self._saved = folder._steps, folder.scan()
         self._path = self._steps.guard().store.path
-        self._read = partial(verify, process_group=ALONE, storage_options=storage_options)
+        self._read = partial(
+            verify, process_group=ALONE, timeout=timeout, storage_options=storage_options
+        )
         if not self._saved:
             others = folder.other_checkpoints()
             raise CheckpointNotFoundError(
