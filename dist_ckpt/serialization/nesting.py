@@ -15,16 +15,21 @@ from .references import StorageRef, TensorRef
 Path = tuple[str | int, ...]
 
 _GONE: Any = object()
+_LONGEST_INT_BITS = 2000  # Python may refuse to print a longer one.
 
 
 def as_dict(value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {"value": value}
 
 
+def _is_name(key: object) -> bool:
+    return type(key) is str or (type(key) is int and key.bit_length() <= _LONGEST_INT_BITS)
+
+
 def _entries(value: Any) -> Iterable[tuple[str | int, Any]]:
     """What has no name to make a key from stays common state, with its tensors."""
     if isinstance(value, dict):
-        return ((key, child) for key, child in value.items() if type(key) in (str, int))
+        return ((key, child) for key, child in value.items() if _is_name(key))
     return enumerate(value) if type(value) in (list, tuple) else ()
 
 
@@ -59,7 +64,8 @@ def find_values(
                 found = walk(child, (*path, step), f"{prefix}{step}."[: MAX_KEY_LENGTH + 1])
             for entry in found:
                 if len(entry[0]) > MAX_KEY_LENGTH:
-                    raise ValueError(f"a key is longer than {MAX_KEY_LENGTH} characters")
+                    start = entry[0][:60]
+                    raise ValueError(f"{start!r}... is longer than {MAX_KEY_LENGTH} characters")
                 barren.discard(id(node))
                 yield entry
         around.remove(id(node))

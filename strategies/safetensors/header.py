@@ -36,7 +36,7 @@ DTYPES = {
     PACKED: "float4_e2m1fn_x2",
 }
 _SHARDING = "DCP_SHARDING_INFO"
-_ABOUT_THE_FILE = {"format", "DCP_VERSION", _SHARDING}
+ABOUT_THE_FILE = {"format", "DCP_VERSION", _SHARDING}
 
 
 class Entry(NamedTuple):
@@ -65,7 +65,7 @@ class Header:
             about = fields.pop(METADATA, None) or {}
             check_fields(about, {str: str}, METADATA)
             check_fields(fields, {str: {"dtype": str, "data_offsets": (int, int)}})
-            self.metadata = {k: v for k, v in about.items() if k not in _ABOUT_THE_FILE}
+            self.metadata = {k: v for k, v in about.items() if k not in ABOUT_THE_FILE}
             sharding = parse_json(about[_SHARDING]) if _SHARDING in about else None
             check_fields(sharding or {}, {str: {"saved_offsets": list}})
             self.has_offsets = sharding is not None

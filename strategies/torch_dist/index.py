@@ -11,6 +11,7 @@ from typing import NamedTuple
 from dist_ckpt.plugins.toolkit import (
     Box,
     CheckpointingException,
+    CheckpointLayoutError,
     Extent,
     TensorInfo,
     check_fields,
@@ -51,6 +52,11 @@ class DataFile(NamedTuple):
 
 
 def encode_index(tensors: Mapping[str, TensorInfo], files: Sequence[DataFile]) -> bytes:
+    for shape, key in {info.shape: key for key, info in tensors.items()}.items():
+        try:
+            checked_shape(shape)
+        except ValueError as error:
+            raise CheckpointLayoutError(f"{key!r} could not be loaded again: {error}") from error
     tensor_rows: dict[str, list[int]] = {key: [] for key in tensors}
     object_rows: dict[str, list[int]] = {}
     crc_count = 0

@@ -66,12 +66,10 @@ class SavedFile:
         self._taken = dict.fromkeys(self._taken)  # A mesh for each rank of a large job adds up.
 
     def _find_tensors(self, skeleton: dict[Any, Any]) -> None:
-        for key, path, value in find_values(skeleton, 4 * len(self.container.pickled), _is_tensor):
-            if self.paths.setdefault(key, path) != path:
-                raise CheckpointingException(
-                    f"The tensors at {self.paths[key]} and {path} in {self.container.path} would "
-                    f"both have the key {key!r}; rename one of them"
-                )
+        for key, (path, value) in tensors_by_key(
+            skeleton, self.container.pickled, self.container.path
+        ).items():
+            self.paths[key] = path
             self.held[key] = held_parts(value)
             if isinstance(value, TensorRef) or wrapper_class(value):
                 self._taken[path] = value
@@ -128,6 +126,20 @@ class SavedFile:
             blobs.read_part(key, blob, at, piece, job)
             crc = crc32(piece, crc)
         return crc
+
+
+def tensors_by_key(
+    skeleton: dict[Any, Any], pickled: bytes, origin: str
+) -> dict[str, tuple[Path, Any]]:
+    found: dict[str, tuple[Path, Any]] = {}
+    for key, path, value in find_values(skeleton, 4 * len(pickled), _is_tensor):
+        if key in found:
+            raise CheckpointingException(
+                f"The tensors at {found[key][0]} and {path} in {origin} would both have the key "
+                f"{key!r}; rename one of them"
+            )
+        found[key] = path, value
+    return found
 
 
 def _is_tensor(value: Any) -> bool:

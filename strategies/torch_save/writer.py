@@ -13,12 +13,16 @@ from typing import Any
 import torch
 
 from dist_ckpt.compat import rebuild_tensor_v2, rebuild_tensor_v3
+from dist_ckpt.errors import CheckpointLayoutError
 from dist_ckpt.geometry import Shape, row_major_strides
 from dist_ckpt.serialization.allowlist import STORAGE_TYPES
 from dist_ckpt.serialization.archive import PICKLE
+from dist_ckpt.serialization.decoding import unpickle_skeleton
 from dist_ckpt.serialization.encoding import _RestoringPickler
 from dist_ckpt.serialization.packing import Members, Source
 from dist_ckpt.storage.store import Bytes
+
+from .saved_file import tensors_by_key
 
 # Readers other than a recent torch know only these, and no untyped storage.
 _PORTABLE = {
@@ -58,8 +62,16 @@ def archive_members(state: Any, deferred: Sequence[Deferred]) -> Members:
     file = io.BytesIO()
     pickler = _PortablePickler(file, deferred)
     pickler.dump(state)
+    pickled = file.getvalue()
+    try:  # As the reader will.
+        tensors_by_key(unpickle_skeleton(pickled)[0], pickled, "the output")
+    except ValueError as error:
+        raise CheckpointLayoutError(
+            f"The output could not be read again: {error}. Use --rename or --exclude, or "
+            "another format"
+        ) from error
     data: list[Source] = [*deferred, *pickler.storages.values()]
-    return {PICKLE: file.getvalue(), **{f"data/{n}": own for n, own in enumerate(data)}}
+    return {PICKLE: pickled, **{f"data/{n}": own for n, own in enumerate(data)}}
 
 
 class _PortablePickler(_RestoringPickler):

@@ -17,7 +17,6 @@ from dist_ckpt.plugins.toolkit import (
     check_fields,
     checked_name,
     checked_numbers,
-    checked_shape,
     encode_json,
     parse_json,
     parse_object_name,
@@ -153,7 +152,7 @@ class Index:
 
 def checked_grid(shape: Any, chunk: Any) -> Grid:
     """A grid from stored JSON."""
-    grid = Grid(checked_shape(shape), checked_numbers(chunk))
+    grid = Grid(checked_numbers(shape), checked_numbers(chunk))
     if len(shape) != len(chunk) or 0 in chunk:
         raise ValueError(f"shape {shape} and chunks {chunk} do not make a grid")
     return grid

@@ -18,7 +18,7 @@ import torch
 import typer
 from rich.console import Console
 
-from ..ops.source import Progress, dtype_name
+from ..ops.source import Progress, dtype_name, is_numeric
 from ..ops.wording import counted, format_size, printable
 from .session import Exit, say
 
@@ -97,7 +97,8 @@ def _json_value(value: Any) -> Any:
 
 def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        number = f" = {value.item()}" if value.numel() == 1 and value.itemsize > 1 else ""
+        is_number = value.numel() == 1 and value.itemsize > 1 and is_numeric(value.dtype)
+        number = f" = {value.item()}" if is_number else ""
         return f"tensor {dtype_name(value.dtype)} {list(value.shape)}{number}"
     if isinstance(value, bytes | bytearray) and len(value) > 32:
         return f"{len(value):,} bytes"

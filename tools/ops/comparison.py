@@ -235,12 +235,16 @@ def _compare_plain(a: Any, b: Any, rtol: float, atol: float) -> KeyComparison:
             continue
         if not all(_is_number(side) for side in (x, y)):
             return KeyComparison("different", None, detail)
-        distance = math.inf if math.isnan(abs(x - y)) else float(abs(x - y))
+        distance = math.inf if math.isnan(_length(x - y)) else _length(x - y)
         exact = isinstance(x, int) and isinstance(y, int)
-        close = not exact and distance < math.inf and distance <= atol + rtol * abs(y)
+        close = not exact and distance < math.inf and distance <= atol + rtol * _length(y)
         status = "close" if close and status != "different" else "different"
         largest = max(largest or 0.0, distance)
     return KeyComparison(status, largest, "" if status == "equal" else detail)
+
+
+def _length(number: complex) -> float:
+    return math.hypot(number.real, number.imag)  # `abs` raises if that overflows.
 
 
 def _is_number(value: object) -> bool:

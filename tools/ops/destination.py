@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Iterable
 
 from dist_ckpt import (
@@ -23,6 +24,9 @@ from .wording import some_of
 # Each upload under way holds a copy of its part, which is 8 MB or more.
 _MEMORY_PER_UPLOAD = 32 << 20
 _MOST_UPLOADS = 16
+_OTHER_KIND = re.compile(
+    r".*\.distcp|.*\.index(\..*)?\.json|shard-\d+-model-\d+-of-\d+\.safetensors"
+)
 
 
 class Destination:
@@ -51,6 +55,11 @@ class Destination:
         self.path = self.store.path(self.file)
         if is_file and os.fspath(location).endswith("/"):
             raise CheckpointingException(f"{self.path}/ names a folder; give the name of a file")
+        if _OTHER_KIND.fullmatch(self.file):
+            raise CheckpointingException(
+                f"Readers would take {self.file!r} for an index, or for one rank's part of a "
+                "checkpoint; give the file another name"
+            )
         outer, inner = self.store.canonical(shown, self.path)
         if f"{inner}/".startswith(f"{outer}/"):
             relation = "is" if inner == outer else "lies inside"

@@ -68,7 +68,11 @@ def outline_common(source: Source) -> dict[Any, Any]:
     """The common state, in which plain tensors of several elements are on the meta device."""
     common = source.read_common()
     numbers = [source.whole(key) for key in source.plain if prod(source.shapes[key]) == 1]
-    values = {piece.key: tensor.clone() for piece, tensor in source.stream(numbers)}
+    values = {
+        piece.key: tensor
+        for batch in source.batches(numbers)
+        for piece, tensor in zip(batch, source.read(batch), strict=True)
+    }
     for key, path in source.plain.items():
         empty = torch.empty(source.shapes[key], dtype=source.dtypes[key], device="meta")
         put(common, common, path, values.get(key, empty), key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from functools import partial
+from itertools import starmap
 
 from dist_ckpt import CheckpointLayoutError
 from dist_ckpt.commit.files import clean_up, publish_file
@@ -11,6 +12,7 @@ from dist_ckpt.distributed.rounds import CollectiveCall
 from dist_ckpt.memory import dtype_name
 from dist_ckpt.planning.layout import TensorInfo
 from dist_ckpt.saving.local_state import CONTENT_METADATA
+from dist_ckpt.serialization.limits import MAX_JSON_BYTES
 
 # In a checkout, mypy knows that package only as `strategies`.
 from dist_ckpt.strategies.safetensors import model_folder, writer  # type: ignore[import-not-found]
@@ -20,7 +22,7 @@ from .destination import Destination
 from .ranks import from_all, from_first, own_share
 from .selection import array_key
 from .source import Meter, Progress
-from .wording import some_of
+from .wording import format_size, some_of
 
 
 def write_safetensors(
@@ -31,10 +33,11 @@ def write_safetensors(
     progress: Progress,
 ) -> list[str]:
     """Returns what was left out."""
-    infos = _storable(contents)
+    metadata = _metadata(contents)
+    infos = _storable(contents, metadata)
     store, only_file, source = destination.store, destination.file, contents.source
     groups = [contents.keys] if only_file else _group(contents, shard_bytes)
-    sidecars, metadata = contents.sidecars, _metadata(contents)
+    sidecars = contents.sidecars
 
     def begin() -> list[str]:
         if only_file:
@@ -75,7 +78,7 @@ def write_safetensors(
     return _left_out(contents, metadata) + sidecars.left_out(travel=not only_file)
 
 
-def _storable(contents: ConversionPlan) -> dict[str, TensorInfo]:
+def _storable(contents: ConversionPlan, metadata: dict[str, str]) -> dict[str, TensorInfo]:
     shapes = contents.source.shapes
     infos = {key: TensorInfo(dtype_name(own), shapes[key]) for key, own in contents.dtypes.items()}
     refused = [
@@ -86,6 +89,13 @@ def _storable(contents: ConversionPlan) -> dict[str, TensorInfo]:
     if refused:
         raise CheckpointLayoutError(
             f"safetensors cannot hold {some_of(refused)}; use --exclude, or another format"
+        )
+    # An index of several files is no longer than the header of one.
+    named = {contents.names[key]: info for key, info in infos.items()}
+    if len(writer.encode_header(named, metadata)) > MAX_JSON_BYTES:
+        raise CheckpointLayoutError(
+            f"safetensors cannot hold over {format_size(MAX_JSON_BYTES)} of metadata and keys, the "
+            f"longest of which begins {max(named, key=len)[:60]!r}; use another format"
         )
     return infos
 
@@ -103,9 +113,9 @@ def _group(contents: ConversionPlan, shard_bytes: int) -> list[list[str]]:
 
 
 def _metadata(contents: ConversionPlan) -> dict[str, str]:
-    """The content metadata, if it is all text."""
+    """The content metadata, if all of it is text that safetensors can hold."""
     stored = contents.common.get(CONTENT_METADATA)
-    fits = isinstance(stored, dict) and all(type(x) is str for pair in stored.items() for x in pair)
+    fits = isinstance(stored, dict) and all(starmap(writer.can_hold_metadata, stored.items()))
     return dict(stored or {}) if fits else {}
 
 

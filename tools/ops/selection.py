@@ -10,7 +10,7 @@ from typing import Any
 from dist_ckpt import CheckpointLayoutError, ShardedObject
 from dist_ckpt.state.notes import SHARD_MARK
 
-from .wording import nearest
+from .wording import nearest, text_of
 
 Patterns = str | Sequence[str]
 
@@ -68,10 +68,10 @@ class Filter:
         kept = copy.copy(state)
         for key, value in state.items():
             if isinstance(value, dict) and value:
-                kept[key] = self.prune(value, f"{prefix}{key}.")
+                kept[key] = self.prune(value, f"{prefix}{text_of(key)}.")
                 if not kept[key]:
                     del kept[key]
-            elif not self.accepts(f"{prefix}{key}"):
+            elif not self.accepts(f"{prefix}{text_of(key)}"):
                 del kept[key]
         return kept
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from dist_ckpt import Box, StreamedTensor
+from dist_ckpt import Box, CheckpointLayoutError, StreamedTensor
 from dist_ckpt.api.rewrite import rewrite
 from dist_ckpt.commit.files import leftover_drafts
 from dist_ckpt.commit.record import COMMON_PT, DCP_METADATA, MEGATRON_JSON
 from dist_ckpt.distributed.rounds import CollectiveCall
+from dist_ckpt.state.notes import NOTES
 
 # In a checkout, mypy knows that package only as `strategies`.
 from dist_ckpt.strategies import torch_dist, zarr  # type: ignore[import-not-found]
@@ -85,6 +86,8 @@ def write_sharded(
 
 
 def check_destination(contents: ConversionPlan, destination: Destination) -> None:
+    if NOTES in contents.common:
+        raise CheckpointLayoutError(f"A save reserves the key {NOTES!r}; use --exclude")
     destination.check(FORMATS, leftover_drafts(destination.store))
     destination.spare(contents.source, [DCP_METADATA, COMMON_PT, MEGATRON_JSON])
 

@@ -21,6 +21,8 @@ _SCALARS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, bytearray}
     | {torch.Size, torch.dtype, torch.device}
 )
+_CONTAINERS = (dict, OrderedDict, Counter, list, tuple, set)
+_LONGEST_INT_BITS = 2039  # A longer one takes an opcode that torch.load refuses.
 _CYCLE = "<refers to a value that contains it>"
 
 
@@ -59,15 +61,14 @@ class Simplifier:
         self._visits = 0
 
     def simplify(self, value: Any, name: str = "", note: bool = True) -> Any:
-        kind = type(value)
-        if kind in _SCALARS or isinstance(value, torch.Tensor):
+        if _is_scalar(value) or isinstance(value, torch.Tensor):
             return value
         if id(value) in self._open:
             if note:
                 self.changed[name] = "a circular reference"
             return _CYCLE
         self._visits += 1
-        if len(self._open) >= MAX_NESTING or self._visits > MAX_CONTAINERS:
+        if len(self._open) > MAX_NESTING or self._visits > MAX_CONTAINERS:
             raise _absurd(self._origin)
         self._open.add(id(value))
         try:
@@ -76,22 +77,30 @@ class Simplifier:
             self._open.remove(id(value))
 
     def _convert(self, value: Any, name: str, note: bool) -> Any:
+        if type(value) not in _CONTAINERS:
+            if note:
+                self.changed[name] = type_name(value)
+            try:
+                value, note = _stand_in(value), False
+            except ValueError:  # It holds an int that is too long to print.
+                arguments = value.__reduce_ex__(2)[1]
+                value, note = {"__class__": type_name(value), "__args__": arguments}, False
         kind, prefix = type(value), f"{name}." if name else ""
         if kind in (dict, OrderedDict, Counter):
-            simple = {
-                self._key(key, name, note): self.simplify(item, f"{prefix}{key}", note)
-                for key, item in value.items()
-            }
+            simple: dict[Any, Any] = {}
+            for key, item in value.items():
+                new = self._key(key, name, note)
+                while new in simple or (new is not key and new != key and new in value):
+                    new = f"{new} (again)"  # What stands in for a key can be another key.
+                simple[new] = self.simplify(item, f"{prefix}{new}", note)
             return kind(simple)
         if kind in (list, tuple):
-            if _SCALARS.issuperset(map(type, value)):
+            if all(map(_is_scalar, value)):
                 return kind(value)
             return kind(self.simplify(item, f"{prefix}{n}", note) for n, item in enumerate(value))
         if kind is set:
             return {self._key(item, name, note) for item in value}
-        if note:
-            self.changed[name] = type_name(value)
-        return self.simplify(_stand_in(value), name, False)
+        return self.simplify(value, name, note)
 
     def _key(self, key: Any, name: str, note: bool) -> Any:
         simple = self.simplify(key, f"a key in {name or 'the state'}", note)
@@ -100,6 +109,11 @@ class Simplifier:
         except TypeError:
             return repr(simple)
         return simple
+
+
+def _is_scalar(value: Any) -> bool:
+    kind = type(value)
+    return kind in _SCALARS and (kind is not int or value.bit_length() <= _LONGEST_INT_BITS)
 
 
 def type_name(value: Any) -> str:
@@ -115,6 +129,8 @@ def _stand_in(value: Any) -> Any:
     """The nearest simpler value. An enum gives the same whether or not its class is imported."""
     if isinstance(value, enum.Enum):
         return f"{type_name(value)}({value.value!r})"
+    if type(value) is int:
+        return hex(value)
     if isinstance(value, Placeholder):
         return _placeholder_data(value)
     if isinstance(value, np.ndarray | np.generic):
@@ -141,7 +157,7 @@ def _stand_in(value: Any) -> Any:
 
 def _placeholder_data(value: Placeholder) -> Any:
     only_arguments = value.state is None and not value.items and not value.entries
-    if only_arguments and _SCALARS.issuperset(map(type, value.args)):
+    if only_arguments and all(map(_is_scalar, value.args)):
         return f"{value.type_name}({', '.join(map(repr, value.args))})"
     parts = {"__args__": value.args, "__items__": value.items, "__entries__": value.entries}
     data = {"__class__": value.type_name, **{name: part for name, part in parts.items() if part}}

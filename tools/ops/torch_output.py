@@ -25,14 +25,13 @@ def write_torch(
     contents: ConversionPlan, destination: Destination, progress: Progress
 ) -> list[str]:
     """Returns what was left out, or stored as something else."""
-    destination.claim_file(contents.source)
     total, shapes = contents.nbytes(*contents.keys), contents.source.shapes
     stream = contents.stream(contents.keys, Meter(progress, total))
     tensors = {k: writer.Deferred(contents.dtypes[k], shapes[k], stream) for k in contents.keys}
     state, changed = _nested_state(contents, tensors)
     members = writer.archive_members(state, list(tensors.values()))
     write = partial(write_archive, members=members)
-    name = destination.file
+    [name] = destination.claim_file(contents.source)
     publish_file(destination.store, name, write, rough_size(members), owner=name)
 
     by_type = defaultdict(list)

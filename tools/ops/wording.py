@@ -31,9 +31,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def text_of(key: object) -> str:
+    """`str`, which by itself refuses whatever holds an int of over 4,300 digits."""
+    try:
+        return str(key)
+    except ValueError:
+        return hex(key) if isinstance(key, int) else f"<{type(key).__name__}>"
+
+
 def some_of(items: Collection[object], limit: int = 8) -> str:
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(map(str, islice(items, limit))) + rest
+    return ", ".join(map(text_of, islice(items, limit))) + rest
 
 
 def nearest(name: str, names: Collection[str]) -> str:
