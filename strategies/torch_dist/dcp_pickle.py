@@ -5,8 +5,10 @@ from __future__ import annotations
 import pickle
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import accumulate
+from types import MappingProxyType
 
-from dist_ckpt.plugins.toolkit import Box, Shape, TensorInfo
+from dist_ckpt.plugins.toolkit import DCP_METADATA, Box, Shape, TensorInfo
 
 from . import opcodes
 from .index import DataFile
@@ -40,8 +42,13 @@ class _Memo:
 
 
 def encode_dcp_metadata(
-    folder: str, tensors: Mapping[str, TensorInfo], files: Sequence[DataFile]
+    folder: str,
+    tensors: Mapping[str, TensorInfo],
+    files: Sequence[DataFile],
+    values: Mapping[str, bytes] = MappingProxyType({}),
+    paths: Mapping[str, Sequence[str | int]] = MappingProxyType({}),
 ) -> bytes:
+    """`values` are archives that follow the pickle, as its byte items. `paths` give the nesting."""
     memo = _Memo()
     chunk = memo.template("ChunkStorageMetadata", "offsets", "sizes")
     tensor = memo.template("TensorStorageMetadata", "properties", "size", "chunks")
@@ -99,6 +106,25 @@ def encode_dcp_metadata(
         entries += (names[key], tensor % (properties(dtype), size(shape), list_of(chunks[key])))
 
     about = save % (pickle.NONE, opcodes.string(folder), pickle.NONE, pickle.EMPTY_LIST)
-    paths = pickle.EMPTY_DICT  # Older releases of dcp_to_torch_save fail on None.
-    body = root % (dict_of(entries), paths, dict_of(places), about, opcodes.string("1.0.0"))
-    return b"".join([opcodes.START, *memo.definitions, body, pickle.STOP])
+    step = cache(lambda at: integer(at) if isinstance(at, int) else opcodes.string(at))
+    nesting = dict_of(  # Even if it is empty: older releases of dcp_to_torch_save fail on None.
+        (names.get(key) or step(key)) + opcodes.tuple_of(map(step, path))
+        for key, path in paths.items()
+    )
+    entries += (step(key) + stored_bytes for key in values)
+    archives = list(dict.fromkeys(values.values()))
+    starts = dict(zip(archives, accumulate(map(len, archives), initial=0), strict=False))
+    own_file = memo.text(DCP_METADATA) if values else b""
+
+    def pickled(length: int) -> bytes:
+        """Its own length changes only numbers of a fixed width."""
+        appended = {
+            archive: place % (own_file, opcodes.wide_integer(length + start), integer(len(archive)))
+            for archive, start in starts.items()
+        }
+        more = (object_index % (step(k), pickle.NONE) + appended[own] for k, own in values.items())
+        storage = dict_of([*places, *more])
+        body = root % (dict_of(entries), nesting, storage, about, opcodes.string("1.0.0"))
+        return b"".join([opcodes.START, *memo.definitions, body, pickle.STOP])
+
+    return b"".join([pickled(len(pickled(0)) if values else 0), *archives])

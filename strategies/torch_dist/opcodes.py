@@ -11,6 +11,10 @@ START = pickle.PROTO + b"\x02"
 def integer(value: int) -> bytes:
     if value < 1 << 31:
         return pickle.BININT + value.to_bytes(4, "little")
+    return wide_integer(value)
+
+
+def wide_integer(value: int) -> bytes:
     return pickle.LONG1 + b"\x08" + value.to_bytes(8, "little")
 
 
