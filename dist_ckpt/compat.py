@@ -6,6 +6,7 @@ Names that only stand in a stored pickle belong to its format, and stay with tha
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -72,3 +73,20 @@ def group_store(group: Any) -> Any:
     if hasattr(group, "get_group_store"):
         return group.get_group_store()
     return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def group_devices(group: Any) -> list[torch.device]:
+    """Those for which a process group has a back end."""
+    return list(group._device_types)
+
+
+def group_timeout(group: Any) -> timedelta | None:
+    """What the group was made with. None for a back end that does not say."""
+    backends = [group._get_backend(device) for device in group_devices(group)]
+    options = [getattr(backend, "options", None) for backend in backends]
+    return max((own._timeout for own in options if own and hasattr(own, "_timeout")), default=None)
+
+
+def stages_in_background(stager: Any) -> bool:
+    """Whether it is a `DefaultStager` of DCP that was made with `use_async_staging`."""
+    return hasattr(stager, "_config") and bool(stager._config.use_async_staging)

@@ -112,6 +112,12 @@ class Ranks:
         assert len(errors) == 1, errors
         return errors.pop()[1]
 
+    def let_end(self):
+        """Each rank returns from its main function."""
+        self.usable = False
+        for connection in self._connections:
+            connection.close()
+
     def close(self):
         self.usable = False
         for process in self.processes:
