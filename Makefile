@@ -22,7 +22,7 @@ quick: $(VENV)/.dev
 test: $(VENV)/.dev
 	$(PYTEST) tests $(addprefix --ignore=,$(SLOW))
 
-test-all: $(VENV)/.dev
+test-all: $(VENV)/.dev $(VENV)/.torchtitan
 	$(PYTEST) $(SLOW)
 
 lint: $(VENV)/.dev
@@ -47,3 +47,9 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.runtime
+
+# Only what its checkpoint manager, optimizers and loader import. It needs Python 3.11.
+$(VENV)/.torchtitan: constraints.txt $(VENV)/.dev
+	$(INSTALL) --no-deps 'torchtitan; python_version >= "3.11"' \
+		docstring-parser spmd-types torchdata typeguard tyro
+	touch $@

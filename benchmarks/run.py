@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import asynchronous
+import dcp_interface
 import plain_state
 import synchronous
 import torch
@@ -20,7 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = 2
 STATES = {"large": large_shapes, "small": small_shapes}
-PARTS = ["sync", "async", "plain"]  # The last runs in one process, and the others on two ranks.
+PARTS = ["sync", "async", "dcp", "plain"]  # The last runs in one process, the others on two ranks.
 
 
 def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) -> None:
@@ -35,6 +36,11 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
         rows = State(shapes, mesh, axis=0)
         for part in arguments.parts:
             if part == "plain":
+                continue
+            if part == "dcp":
+                results = dcp_interface.measure(rows, root, arguments.rounds)
+                results.print(f"{title}, {part}")
+                dcp_interface.print_ratios(results)
                 continue
             contenders = {name: CONTENDERS[name](arguments.device) for name in arguments.contenders}
             if part == "sync":

@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from concurrent import futures
+from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
@@ -28,6 +29,7 @@ import dist_ckpt
 import dist_ckpt.dcp as dcp
 from dist_ckpt.api.unattended import UnattendedSaves
 from dist_ckpt.runtime import runtime
+from tests.packaging.test_manual import blocks
 from tests.support.async_support import DEADLINE, workers
 from tests.support.command import run
 from tests.support.dcp_support import (
@@ -47,7 +49,7 @@ pytestmark = QUIET_STOCK
 
 
 def sample(n):
-    """The same keys for each `n`, with other values."""
+    """The same keys for each `n`, with other values. `tests/data/format_1_dcp` holds `n=3`."""
 
     def tensor(*shape, dtype=torch.float32):
         return (torch.arange(torch.Size(shape).numel()).reshape(shape) + n).to(dtype)
@@ -101,6 +103,20 @@ def test_every_kind_of_value_is_loaded_in_place(path, writer, reader):
     assert all(a is b for a, b in zip(places, now, strict=True))
     assert state["object"].loads == 1
     assert is_ours(path) == (writer == "ours")
+
+
+@pytest.mark.parametrize("reader", LIBRARIES)
+def test_the_frozen_checkpoint_loads(reader):
+    path = Path(__file__).parents[1] / "data" / "format_1_dcp"
+    LIBRARIES[reader].load(state := sample(0), checkpoint_id=path)
+    assert frozen(state) == frozen(sample(3))
+
+
+def test_the_guides_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/dcp.md", "python")[0], trained(0, 1) | {"step": 10})
+    stock.load(state := {"step": 0}, checkpoint_id="ckpt/20")
+    assert state == {"step": 10} and is_ours(Path("ckpt/20"))
 
 
 shapes = st.recursive(

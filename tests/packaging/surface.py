@@ -29,6 +29,7 @@ STRATEGIES = ("fsspec", "safetensors", "torch_dist", "torch_save", "zarr")
 MODULES = [
     *(f"dist_ckpt.{name}" for name in ("dist_checkpointing", "tools", "lightning", "testing")),
     *(f"dist_ckpt.strategies.{name}" for name in STRATEGIES),
+    "dist_ckpt.dcp",
 ]
 # The metadata of an installed release names these.
 ENTRY_POINTS = [
