@@ -136,11 +136,16 @@ class Runtime(Parts):
         if not is_main or hold == bool(self._interrupt_handler):
             yield
             return
+        afterwards = not hold
         try:
             self._hold_interrupt(hold)
             yield
+        except GeneratorExit:
+            # Ctrl-C hit the `with` statement itself, so this runs after the block around it.
+            afterwards = False
+            raise
         finally:
-            self._hold_interrupt(not hold)
+            self._hold_interrupt(afterwards)
 
     def _hold_interrupt(self, hold: bool) -> None:
         current, own = signal.getsignal(signal.SIGINT), self._interrupt_handler
