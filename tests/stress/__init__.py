@@ -1,1 +1,1 @@
-"""Random kills and corruptions. `make stress` runs many; test_stress.py runs a few."""
+"""Random signals and damage. `make stress` runs many; test_stress.py runs a few."""

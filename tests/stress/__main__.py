@@ -1,4 +1,4 @@
-"""python -m tests.stress: SIGKILLs in mid-save, and damaged files. Exits with 1 on any fault."""
+"""python -m tests.stress: signals in mid-save, and damaged files. Exits with 1 on any fault."""
 
 import argparse
 import faulthandler
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
@@ -16,26 +17,38 @@ from math import ceil
 
 import torch
 
+from dist_ckpt import CheckpointWarning
 from tests.stress.corruptions import TARGETS, run_corruptions
+from tests.stress.damaged_runs import run_damaged_steps
 from tests.stress.kills import ALL_SERIES, run_series
 from tests.support.s3 import S3Server, keep_away_from_aws
 
 _SHARES = {"sync": 17, "thread": 17, "process": 8}  # Starting workers is what takes the time.
+_FAULTS = {"kills": 500, "interrupts": 400, "stops": 300, "corruptions": 500, "damaged-steps": 300}
 _LONGEST_SILENCE = 1800
 _HEADINGS = [
-    *("kills", "phase", "victim", "target", "mode", "habit", "checked"),
-    *("corruptions", "damage", "format", "outcome"),
+    *("signals", "phase", "victim", "target", "mode", "habit", "checked"),
+    *("corruptions", "damage", "format", "outcome", "damaged steps"),
 ]
 
 
 def _tasks(arguments):
     shares = sum(_SHARES[series.mode] for series in ALL_SERIES)
-    for series in ALL_SERIES if arguments.kills else ():
-        kills = ceil(arguments.kills * _SHARES[series.mode] / shares)
-        yield f"{kills} kills: {', '.join(series)}", partial(run_series, series, kills)
+    totals = {
+        "SIGKILL": arguments.kills,
+        "SIGINT": arguments.interrupts,
+        "SIGSTOP": arguments.stops,
+    }
+    for series in ALL_SERIES if any(totals.values()) else ():
+        wanted = {name: ceil(n * _SHARES[series.mode] / shares) for name, n in totals.items()}
+        title = f"{sum(wanted.values())} signals: {', '.join(series)}"
+        yield title, partial(run_series, series, wanted)
     for target in TARGETS if arguments.corruptions else ():
         count = ceil(arguments.corruptions / len(TARGETS))
         yield f"{count} corruptions: {target}", partial(run_corruptions, target, count)
+    for target in TARGETS if arguments.damaged_steps else ():
+        count = ceil(arguments.damaged_steps / len(TARGETS))
+        yield f"{count} damaged steps: {target}", partial(run_damaged_steps, target, count)
 
 
 def _run(arguments, folder):
@@ -67,13 +80,14 @@ def _run(arguments, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--kills", type=int, default=500, help="at least this many")
-    parser.add_argument("--corruptions", type=int, default=500, help="at least this many")
+    for name, count in _FAULTS.items():
+        parser.add_argument(f"--{name}", type=int, default=count, help="at least this many")
     parser.add_argument("--lanes", type=int, default=4, help="jobs at a time")
     parser.add_argument("--only", default="", help="run the lines of the output that contain this")
     arguments = parser.parse_args()
     keep_away_from_aws()
     torch.set_num_threads(1)
+    warnings.simplefilter("error", CheckpointWarning)  # Such as a reader's, that a step is corrupt.
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # Each survivor would print a C++ stack.
     multiprocessing.set_forkserver_preload(["tests.stress.preload"])
     folder = tempfile.mkdtemp(prefix="dist_ckpt-stress-")

@@ -1,4 +1,4 @@
-"""Runs inside a rank: follows the phases of its saves, and sends a SIGKILL during one of them."""
+"""Runs inside a rank: follows the phases of its saves, and sends signals during some of them."""
 
 import functools
 import json
@@ -15,12 +15,12 @@ from dist_ckpt.background import process
 from dist_ckpt.saving.job import SaveJob
 from dist_ckpt.saving.publisher import Publisher
 from dist_ckpt.saving.staging import Snapshot
-from dist_ckpt.training.run_folder import RunFolder
+from dist_ckpt.training.retention import Pruner
 
 # Background work overlaps the next save, so several of these can be under way at once.
 PHASES = {
     "committing": [(Publisher, "prepare"), (Publisher, "publish"), (Publisher, "clean_up")],
-    "retention": [(RunFolder, "prune")],
+    "retention": [(Pruner, "prune")],
     "claiming": [(SaveJob, "_claim")],
     "staging": [(Snapshot, "__init__")],
     "writing": [(SaveJob, "_write"), (SaveJob, "_work")],
@@ -63,11 +63,11 @@ def follow_workers(journal, rank):
 
 
 class Assassin:
-    """Once armed, it waits for `phase` and then for `moment` times that phase's last duration."""
+    """A strike waits for its phase, and then for `moment` times that phase's last duration."""
 
-    def __init__(self, journal, phase, moment, durations, victims):
+    def __init__(self, journal, number, durations, victims):
         self.is_armed = False
-        self._journal, self._phase, self._moment = journal, phase, moment
+        self._journal, self._signal, self._phase = journal, number, None
         self._durations, self._victims = dict(durations), victims
         self._active = Counter()
         self._has_begun = threading.Event()
@@ -76,7 +76,15 @@ class Assassin:
         for name, places in PHASES.items():
             for owner, method in places:
                 setattr(owner, method, self._followed(name, getattr(owner, method)))
-        threading.Thread(target=self._strike, daemon=True).start()
+
+    def arm(self, strikes):
+        def strike_all():
+            for strike in strikes:
+                self._strike(*strike)
+
+        self.is_armed, self._phase = True, strikes[0][0]
+        self._has_begun.clear()
+        threading.Thread(target=strike_all, daemon=True).start()
 
     def _followed(self, name, function):
         @functools.wraps(function)
@@ -94,16 +102,20 @@ class Assassin:
 
         return followed
 
-    def _strike(self):
+    def _strike(self, phase, moment):
+        self._phase = phase
         self._has_begun.wait()
-        time.sleep(self._moment * self._durations.get(self._phase, 0.005))
+        time.sleep(moment * self._durations.get(phase, 0.005))
         while self.is_armed:
             victims = self._victims()
-            # Nothing from here to the kill blocks, so the note names the phase that it hit.
-            under_way = [name for name in (self._phase, *PHASES) if self._active[name]]
+            # Nothing from here to the signal blocks, so the note names the phase that it hit.
+            under_way = [name for name in (phase, *PHASES) if self._active[name]]
             if victims and under_way:
+                self._has_begun.clear()
                 self._note[:] = under_way[0].ljust(_NOTE_BYTES).encode()
                 for pid in victims:
-                    os.kill(pid, signal.SIGKILL)
+                    os.kill(pid, self._signal)
+                if self._signal != signal.SIGKILL:
+                    self._journal.add("struck", under_way[0])
                 return
             time.sleep(0.0005)

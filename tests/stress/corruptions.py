@@ -52,8 +52,12 @@ class _Prefix:
         return {"Bucket": BUCKET, "Key": prefix_of(self.location) + name}
 
 
+def strategy_of(target):
+    return ZarrSaveShardedStrategy(zstd_level=3) if "zstd" in target else target.split()[0]
+
+
 def _save(rank, target, location, options, serial):
-    strategy = ZarrSaveShardedStrategy(zstd_level=3) if "zstd" in target else target.split()[0]
+    strategy = strategy_of(target)
     dist_ckpt.save(state_of(rank, 2, serial), location, strategy, storage_options=options)
 
 

@@ -9,7 +9,9 @@ import pytest
 
 import dist_ckpt
 from dist_ckpt import Retention, RunFolder
+from dist_ckpt.training.steps import FileCheck
 from tests.stress.corruptions import KINDS, TARGETS, run_corruptions
+from tests.stress.damaged_runs import run_damaged_steps
 from tests.stress.kills import Series, run_series
 from tests.stress.oracle import Fault, Ledger, state_of
 from tests.support.helpers import data_files, flip, folders
@@ -26,12 +28,38 @@ def test_kills_lose_nothing(tmp_path, s3):
     ]
     with ThreadPoolExecutor(3) as lanes:
         runs = [
-            lanes.submit(run_series, series, kills, 0, tmp_path, s3, victim)
+            lanes.submit(run_series, series, {"SIGKILL": kills}, 0, tmp_path, s3, victim)
             for series, kills, victim in plans
         ]
     counts = sum((run.result() for run in runs), Counter())
-    assert counts["kills", "all"] == 9
+    assert counts["signals", "SIGKILL"] == 9
     assert counts["checked", "survivors that raised"] and counts["checked", "workers that ended"]
+
+
+@pytest.mark.timeout(400)
+def test_interrupts_and_stops_lose_nothing(tmp_path, s3):
+    plans = [
+        Series("torch_dist", "process", "retention"),
+        Series("s3", "thread", "retention"),
+        Series("zarr", "sync", "overwrite"),
+    ]
+    wanted = {"SIGINT": 4, "SIGSTOP": 2}
+    with ThreadPoolExecutor(3) as lanes:
+        runs = [lanes.submit(run_series, series, wanted, 0, tmp_path, s3) for series in plans]
+    counts = sum((run.result() for run in runs), Counter())
+    assert counts["signals", "SIGINT"] >= 12 and counts["signals", "SIGSTOP"] >= 6
+    assert counts["checked", "reads beside a job"]
+
+
+def test_a_run_with_damaged_steps_keeps_one_that_loads(tmp_path, s3):
+    counts = sum((run_damaged_steps(target, 5, 0, tmp_path, s3) for target in TARGETS), Counter())
+    assert counts["damaged steps", "all"] == 25 and counts["checked", "restores that fell back"]
+
+
+def test_retention_that_counts_a_damaged_step_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(FileCheck, "_check_anew", lambda *_: None)
+    with pytest.raises(Fault, match="deleted"):
+        run_damaged_steps("torch_dist", 100, 0, tmp_path, None)
 
 
 def test_damage_gives_an_error_or_the_right_values(tmp_path, s3):

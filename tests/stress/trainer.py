@@ -1,8 +1,9 @@
-"""What the ranks of one job do: resume, and save again and again until something is killed."""
+"""What the ranks of one job do: resume, and save again and again while signals arrive."""
 
 import errno
 import logging
 import os
+import signal
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,8 +40,10 @@ class Job:
     begins_calmly: bool  # Whether the first save runs to its end, and must clear all leftovers.
     victim: str | None  # "first rank", "other rank", "all ranks" or "worker"
     victim_rank: int
-    phase: str
-    moment: float
+    signal: signal.Signals  # SIGKILL, SIGINT or SIGSTOP
+    strikes: list  # For each signal, a phase and how far into it.
+    pause: float  # How long a stopped process stays so.
+    timeout: float
     durations: dict
 
 
@@ -49,7 +52,7 @@ class _Trainer:
         self._rank, self._size, self._job = rank, size, job
         self.step = step_of(job.resume_from or 0)
         self._in_flight = {}
-        self._options = {"timeout": TIMEOUT, "storage_options": job.ledger.options}
+        self._options = {"timeout": job.timeout, "storage_options": job.ledger.options}
         shared = {"persistent": job.mode == "process", "strategy": job.strategy}
         self._writer = dist_ckpt.FileSystemAsyncWriter(**shared)
         self._manager = None
@@ -92,6 +95,7 @@ class _Trainer:
             dist_ckpt.save(state, location, job.strategy, **options)
         else:
             self._writer.save(state, location, **options)
+        job.journal.add("started", serial)
         state["rows"].data.zero_()  # Training goes on, which the snapshot must not see.
 
     def wait(self):
@@ -116,7 +120,11 @@ def _refuse_rename(*args):
 def _victims(job, rank, pids):
     if job.victim == "worker":
         return [pid for owner, pid in job.journal.read("worker") if owner == rank]
-    return pids[::-1] if job.victim == "all ranks" else [pids[job.victim_rank]]
+    if job.victim != "all ranks":
+        return [pids[job.victim_rank]]
+    # A terminal or a scheduler signals the workers too. After a SIGKILL they must end unasked.
+    workers = [] if job.signal == signal.SIGKILL else job.journal.read("worker")
+    return [pid for _, pid in workers] + pids[::-1]
 
 
 def train(rank, job, pids):
@@ -129,7 +137,7 @@ def train(rank, job, pids):
     # The first rank goes through every phase, so it picks the moment for all ranks.
     if job.victim and rank == (job.victim_rank if job.victim == "worker" else 0):
         victims = partial(_victims, job, rank, pids)
-        assassin = Assassin(job.journal, job.phase, job.moment, job.durations, victims)
+        assassin = Assassin(job.journal, job.signal, job.durations, victims)
     trainer = _Trainer(rank, len(pids), job)
     if job.resume_from:
         trainer.resume()
@@ -137,14 +145,44 @@ def train(rank, job, pids):
         trainer.save_calmly()
     if job.victim == "worker":  # The first write's duration includes the worker's start.
         trainer.save_calmly()
-    # As a barrier. It also introduces the ranks: an unknown one's death shows only at the timeout.
-    dist_ckpt.AsyncCallsQueue(timeout=TIMEOUT).warm_up()
+    if job.signal == signal.SIGINT:
+        return _save_when_interrupted(trainer, assassin, job)
+    _meet()
     if assassin:
-        assassin.is_armed = True
-    if job.victim == "worker":
+        assassin.arm(job.strikes)
+    if job.signal == signal.SIGSTOP:
+        for _ in range(2 * len(job.strikes)):
+            trainer.save()
+        trainer.save_calmly()
+        if assassin:
+            assassin.is_armed = False
+    elif job.victim == "worker":
         return _survive_the_worker(trainer, assassin, job.journal)
-    for _ in range(_MOST_SAVES if job.victim else 0):
-        trainer.save()
+    elif job.victim:
+        for _ in range(_MOST_SAVES):
+            trainer.save()
+    return []
+
+
+def _meet():
+    """A barrier. It also introduces the ranks: an unknown one's death shows only at the timeout."""
+    dist_ckpt.AsyncCallsQueue(timeout=TIMEOUT).warm_up()
+
+
+def _save_when_interrupted(trainer, assassin, job):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for strike in job.strikes:
+        last = trainer.step + _MOST_SAVES
+        try:
+            _meet()
+            if assassin:
+                assassin.arm([strike])
+            while trainer.step < last:
+                trainer.save()
+            raise Fault("Ctrl-C had no effect")
+        except KeyboardInterrupt:
+            trainer.step = last  # It may have reached the ranks in different steps.
+            trainer.save_calmly()
     return []
 
 
