@@ -28,6 +28,9 @@ from ..storage.location import open_store
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# A rank raises this to have all ranks hand the call over, since only its message reaches them.
+NEEDS_STOCK = "only stock DCP stores it as it is, by pickling its class"
+
 
 def with_older_order(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """DCP still takes the writer or reader as a second positional argument."""
@@ -68,15 +71,26 @@ def uses_plain_files(storage: Any, kind: type) -> bool:
     )
 
 
-def hand_over(function: Any, beyond_us: Mapping[str, bool], given: dict[str, Any]) -> Any:
-    """Call stock DCP, after our own saves, since there is no telling which files it will use."""
-    reasons = ", ".join(f"{name}={given[name]!r}" for name, own in beyond_us.items() if own)
-    log.info("Stock DCP does this %s, because of %s", function.__name__, reasons)
+def serve(
+    ours: Callable[[], Result], stock: Any, given: dict[str, Any], beyond_us: Mapping[str, bool]
+) -> Result:
+    """Call `ours`, unless a tensor or an argument that is `beyond_us` needs `stock`."""
+    reason = ", ".join(f"{name}={given[name]!r}" for name, own in beyond_us.items() if own)
+    if not reason:
+        try:
+            with dcp_errors():
+                return ours()
+        except CheckpointingException as error:
+            if NEEDS_STOCK not in (reason := str(error)):
+                raise
+    log.info("Stock DCP does this %s: %s", stock.__name__, reason)
+    # There is no telling which files it will use.
     runtime.part(UnattendedSaves).wait()
     # An older torch lacks some of the arguments.
     defaults = {"use_collectives": True, "no_dist": False}
     keywords = {name: own for name, own in given.items() if own is not defaults.get(name)}
-    return function(keywords.pop("state_dict"), **keywords)
+    result: Result = stock(keywords.pop("state_dict"), **keywords)
+    return result
 
 
 def location_of(checkpoint_id: Any, storage: Any) -> Any:
@@ -106,7 +120,7 @@ def rank_options(group: Any) -> dict[str, Any]:
 
 def is_stateful(value: object) -> bool:
     """`PerRank` has both methods, but would lose its meaning if it were unwrapped."""
-    return not isinstance(value, torch.Tensor | PerRank) and isinstance(value, Stateful)
+    return not isinstance(value, (torch.Tensor, PerRank)) and isinstance(value, Stateful)
 
 
 def check_is_dict(state_dict: object) -> None:

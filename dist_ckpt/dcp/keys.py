@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..errors import CheckpointLayoutError
 
 DcpPath = tuple[str | int, ...]  # An int is a position in a list.
+
+ATOMS = frozenset({type(None), bool, int, float, str})
 
 
 class Entry(NamedTuple):
@@ -44,7 +46,7 @@ def _rebuilt(
         own = step if type(step) is int else name
         if own in result:
             raise _collision(key)
-        if not isinstance(value, tensor) and _is_nested(value, tensor):
+        if _is_nested(value, tensor):
             result[own] = _rebuilt(value, f"{key}.", path, tensor, visit, seen)
             continue
         if key in seen:
@@ -80,6 +82,9 @@ def stored_values(
         is_list = isinstance(holder, list)
         for step, value in enumerate(holder) if is_list else holder.items():
             key, path = f"{prefix}{step!s}", (*parent, step if is_list else str(step))
+            if type(value) in ATOMS and not is_list:  # Nearly all of them.
+                yield Entry(key, path, holder, step, value)
+                continue
             if isinstance(value, stand_in) or (value is None and is_list and has_gap(key, None)):
                 continue
             is_cut = isinstance(value, list) and (key in lists or has_gap(key, value))
@@ -93,12 +98,17 @@ def stored_values(
 
 def _is_nested(value: Any, tensor: type | tuple[()]) -> bool:
     if not isinstance(value, list):
-        return isinstance(value, Mapping)
+        return _is_mapping(cast(Any, type(value)))
     kinds = set(map(type, value))
     if any(issubclass(kind, (Mapping, tensor)) for kind in kinds):
         return True
     has_lists = any(issubclass(kind, list) for kind in kinds)
     return has_lists and any(_is_nested(item, tensor) for item in value)
+
+
+@cache
+def _is_mapping(kind: type) -> bool:
+    return issubclass(kind, Mapping)
 
 
 def _collision(key: str) -> CheckpointLayoutError:

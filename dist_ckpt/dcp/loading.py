@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, MutableMapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from ..adapters.destinations import request
 from ..adapters.load_context import LoadContext, Unread
-from ..adapters.placed import local_part
+from ..adapters.placed import is_sharded, local_part
 from ..api.load import load as load_request
 from ..compat import group_devices, spread_like
 from ..errors import CheckpointingException, CheckpointLayoutError, abridge
@@ -23,8 +23,9 @@ from ..planning.layout import Copies
 from ..serialization.nesting import placeholders_within
 from ..state.kinds import LEAVES, Deferred, Expansion, is_dtensor, is_keyed, key_of
 from ..state.notes import STAGES, is_part_of
+from ..subclasses import PLAIN_TYPES
 from . import arguments
-from .keys import Entry, map_entries, stored_values
+from .keys import ATOMS, Entry, map_entries, stored_values
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.planner import LoadPlanner
@@ -51,11 +52,13 @@ def load(
         "storage_reader": not _reads_as_we_do(storage_reader),
         "planner": not arguments.flattens(planner, DefaultLoadPlanner),
     }
-    if any(beyond_us.values()):
-        arguments.hand_over(state_dict_loader.load, beyond_us, given)
-        return
-    location = arguments.location_of(checkpoint_id, storage_reader)
-    group = arguments.torch_group(process_group, no_dist)
+    arguments.serve(partial(_load, given), state_dict_loader.load, given, beyond_us)
+
+
+def _load(given: Mapping[str, Any]) -> None:
+    state_dict, planner = given["state_dict"], given["planner"]
+    location = arguments.location_of(given["checkpoint_id"], given["storage_reader"])
+    group = arguments.torch_group(given["process_group"], given["no_dist"])
     wanted = _Request(getattr(planner, "allow_partial_load", False), group)
     states: dict[Any, Any] = {}
 
@@ -67,13 +70,10 @@ def load(
         map_entries(states, torch.Tensor, wanted.entries.append)
         return {LEAVES: Deferred(wanted.expand)}
 
-    with arguments.dcp_errors():
-        load_request(
-            arguments.or_failure(describe),
-            location,
-            validate_access_integrity=False,
-            **arguments.rank_options(group),
-        )
+    options = arguments.rank_options(group)
+    load_request(
+        arguments.or_failure(describe), location, validate_access_integrity=False, **options
+    )
     for entry, value in wanted.replacements:
         entry.holder[entry.step] = value
     for key, loaded in states.items():
@@ -116,6 +116,8 @@ class _Request:
                 f"Missing key in checkpoint: {abridge(absent)}. "
                 "planner=DefaultLoadPlanner(allow_partial_load=True) skips such keys"
             )
+        # No placeholder is handed out, so those among the other values need no warning.
+        stored.before_restoring.append(adapters.stored.source.decoder.unknown.clear)
         return Expansion(leaves)
 
     @cached_property
@@ -136,7 +138,7 @@ class _Request:
                 "apart; pass the optimizer and its scheduler to dist_ckpt.load"
             )
         value = self._values[key]
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) in ATOMS:
             return value
         if unknown := placeholders_within(value):
             raise CheckpointingException(
@@ -152,8 +154,14 @@ class _Request:
                 f"{entry.key!r} is stored as a tensor, so it cannot be loaded into a "
                 f"{type(tensor).__name__}; put a tensor of its shape there"
             )
-        if getattr(tensor, "is_meta", False):
-            local = torch.empty_like(local_part(tensor), device=self._device_for(tensor))
+        local = local_part(tensor)
+        is_subclass = type(local) not in PLAIN_TYPES
+        if is_subclass and self._stored.source.is_foreign and not is_sharded(local):
+            raise CheckpointingException(
+                f"{entry.key!r} is a subclass, and {arguments.NEEDS_STOCK}"
+            )
+        if not is_subclass and tensor.is_meta:
+            local = torch.empty_like(local, device=self._device_for(tensor))
             tensor = spread_like(tensor, local) if is_dtensor(tensor) else local
             self._replace(entry, tensor)
         return tensor

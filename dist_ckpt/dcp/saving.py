@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
+from ..adapters.placed import local_part, own_shards, place
 from ..api.arguments import finalize_saves_to
 from ..api.save import start_save
 from ..api.unattended import RunningFuture, UnattendedSaves
@@ -24,11 +25,11 @@ from ..planning.layout import Copies
 from ..reporting import log
 from ..runtime import runtime
 from ..saving.job import SaveJob
-from ..state.kinds import Deferred, Expansion, Kind, is_dtensor, is_keyed, kinds_in
-from ..state.leaves import InferredShard
-from ..subclasses import PLAIN_TYPES
+from ..state.kinds import Kind, is_keyed, kinds_in
+from ..state.leaves import InferredShard, LocalNonpersistentObject
+from ..subclasses import PLAIN_TYPES, is_composite
 from . import arguments
-from .keys import DcpPath, Entry, map_entries
+from .keys import ATOMS, DcpPath, Entry, map_entries
 from .metadata_file import LazyMetadata
 from .strategy import DcpSaveStrategy
 
@@ -51,13 +52,7 @@ def save(
 ) -> Metadata:
     """As `torch.distributed.checkpoint.save`, but atomic, durable and checksummed."""
     given = locals().copy()
-    if any((beyond_us := _beyond_us(given)).values()):
-        metadata: Metadata = arguments.hand_over(state_dict_saver.save, beyond_us, given)
-        return metadata
-    with arguments.dcp_errors():
-        state, location, options = _translate(given)
-        with runtime.uninterrupted():
-            return LazyMetadata(start_save(state, location, **options))
+    return arguments.serve(partial(_save, given), state_dict_saver.save, given, _beyond_us(given))
 
 
 def async_save(
@@ -77,10 +72,18 @@ def async_save(
     A state that cannot be saved raises at once. A failure of the storage is in the future.
     """
     given = locals().copy()
-    if any((beyond_us := _beyond_us(given)).values()):
-        future: Future[Any] = arguments.hand_over(state_dict_saver.async_save, beyond_us, given)
-        return future
-    overlaps = stages_in_background(async_stager)
+    ours = partial(_async_save, given)
+    return arguments.serve(ours, state_dict_saver.async_save, given, _beyond_us(given))
+
+
+def _save(given: Mapping[str, Any]) -> Metadata:
+    state, location, options = _translate(given)
+    with runtime.uninterrupted():
+        return LazyMetadata(start_save(state, location, **options))
+
+
+def _async_save(given: Mapping[str, Any]) -> Future[Any] | state_dict_saver.AsyncSaveResponse:
+    overlaps = stages_in_background(given["async_stager"])
     ended: Future[Any]
     try:
         with arguments.dcp_errors():
@@ -92,7 +95,7 @@ def async_save(
                 location,
                 options | {"overlap_staging": overlaps},
                 _outcome,
-                persistent=async_checkpointer_type is AsyncCheckpointerType.PROCESS,
+                persistent=given["async_checkpointer_type"] is AsyncCheckpointerType.PROCESS,
             )
     except (CheckpointStorageError, CheckpointTimeoutError) as error:
         log.error("The save could not start: %s", error)
@@ -158,12 +161,17 @@ def _tuning(writer: Any, planner: Any) -> dict[str, Any]:
 def _stored(paths: dict[str, DcpPath], is_part: bool, entry: Entry) -> Any:
     """What the engine is to see in the entry's place."""
     key, value = entry.key, entry.value
+    if type(value) in ATOMS:
+        return value
     if type(value) in PLAIN_TYPES:
         paths[key] = entry.path
         return InferredShard.of(key, value, tuple(value.shape), (0,) * value.ndim, 0, Copies.FIRST)
     if is_keyed(value):
         paths[key] = entry.path
-        return Deferred(partial(_as_main, key, value)) if is_part and is_dtensor(value) else value
+        leaves = _leaves(key, value)
+        for leaf in leaves if is_part else ():  # With HSDP, any one group of shards may save.
+            leaf.replica_id, leaf.copies = 0, Copies.FIRST
+        return leaves[0] if len(leaves) == 1 else leaves or LocalNonpersistentObject(None)
     if kinds_in(value) - {Kind.PLAIN, Kind.BARE}:
         raise CheckpointingException(
             f"Cannot save {key!r}: DCP would pickle this {type(value).__name__} whole. Put "
@@ -173,9 +181,10 @@ def _stored(paths: dict[str, DcpPath], is_part: bool, entry: Entry) -> Any:
     return value
 
 
-def _as_main(key: str, tensor: Any, adapters: Any, _: object) -> Expansion:
-    """With HSDP, any one group of shards may save, and not only the first."""
-    leaves = adapters.recording.leaves(key, tensor, Copies.FIRST)
-    for leaf in leaves:
-        leaf.replica_id, leaf.copies = 0, Copies.FIRST
-    return Expansion(leaves)
+def _leaves(key: str, tensor: Any) -> list[InferredShard]:
+    if type(local := local_part(tensor)) not in PLAIN_TYPES:
+        if (own := own_shards(key, tensor)) is not None:
+            return own
+        if is_composite(local):
+            raise CheckpointingException(f"{key!r} is quantized, and {arguments.NEEDS_STOCK}")
+    return place(key, tensor, Copies.FIRST).leaves(key)

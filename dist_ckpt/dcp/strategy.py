@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +11,9 @@ from dist_ckpt.strategies.torch_dist import dcp_pickle, strategy  # type: ignore
 from ..errors import CheckpointLayoutError
 from ..plugins import toolkit
 from ..plugins.writing import SaveSummary, WriteJob
-from .keys import DcpPath, stored_values
-
-_ATOMS = {type(None), bool, int, float, str}
+from ..serialization.archive import PICKLE
+from ..serialization.packing import pack
+from .keys import ATOMS, DcpPath, stored_values
 
 
 class DcpSaveStrategy(strategy.TorchDistSaveShardedStrategy):  # type: ignore[misc]
@@ -40,10 +39,10 @@ class DcpSaveStrategy(strategy.TorchDistSaveShardedStrategy):  # type: ignore[mi
         known = self.paths | {key: path for _, own in summary.receipts for key, path in own.items()}
         paths = {key: known.get(key, (key,)) for key in summary.tensors}
         values: dict[str, bytes] = {}
-        archives: dict[bytes, bytes] = {}
-        for key, path, _, _, value in stored_values(_read_common(summary), summary.tensors):
+        common = _Common(summary)
+        for key, path, _, _, value in stored_values(common.values, summary.tensors):
             if key not in summary.tensors:
-                paths[key], values[key] = path, _archive(value, archives)
+                paths[key], values[key] = path, common.archive(value)
             elif value is not None:
                 raise CheckpointLayoutError(
                     f"{key!r} is a tensor on one rank, and a {type(value).__name__} on another"
@@ -54,17 +53,20 @@ class DcpSaveStrategy(strategy.TorchDistSaveShardedStrategy):  # type: ignore[mi
         )
 
 
-def _read_common(summary: SaveSummary) -> Mapping[Any, Any]:
-    """The values of all ranks, as they were at the call."""
-    store, name = summary.store, toolkit.COMMON_PT
-    file = toolkit.open_range(store, name)
-    return dict(toolkit.Decoder(verify=True).decode(file, store.path(name)))
+class _Common:
+    """The plain values of all ranks, as they were at the call."""
 
+    def __init__(self, summary: SaveSummary) -> None:
+        store, name, decoder = summary.store, toolkit.COMMON_PT, toolkit.Decoder(verify=True)
+        self.values = decoder.decode(toolkit.open_range(store, name), store.path(name))
+        self._known: dict[bytes, bytes] = {}
 
-def _archive(value: Any, known: dict[bytes, bytes]) -> bytes:
-    """A flattened optimizer has each of its few settings once for every parameter."""
-    parts = value if type(value) is tuple else (value,)
-    identity = pickle.dumps(value) if set(map(type, parts)) <= _ATOMS else b""
-    if not identity or identity not in known:
-        known[identity] = b"".join(toolkit.encode_as_loaded(value).archive())
-    return known[identity]
+    def archive(self, value: Any) -> bytes:
+        """A flattened optimizer has each of its few settings once for every parameter."""
+        kind = type(value)
+        if kind in ATOMS or (kind in (tuple, list) and ATOMS.issuperset(map(type, value))):
+            pickled = pickle.dumps(value, protocol=2)
+            if pickled not in self._known:
+                self._known[pickled] = b"".join(pack({PICKLE: pickled}))
+            return self._known[pickled]
+        return b"".join(toolkit.encode_as_loaded(value).archive())

@@ -29,7 +29,7 @@ class CheckpointSource:
         decoder: Decoder,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
     ) -> None:
-        self._guard, self._checkpoint, self._decoder = guard, checkpoint, decoder
+        self._guard, self._checkpoint, self.decoder = guard, checkpoint, decoder
         self._memory_budget = memory_budget
         reader = checkpoint.reader
         self.tensors, self.object_keys = reader.tensors, reader.object_keys
@@ -58,7 +58,7 @@ class CheckpointSource:
     def read_common(self, skipped: Collection[str] = ()) -> StateDict:
         if self.whole_values is not None:
             return self.whole_values
-        return self._guard.run(lambda: self._checkpoint.read_common(self._decoder, skipped))
+        return self._guard.run(lambda: self._checkpoint.read_common(self.decoder, skipped))
 
     def chunks(self, key: str) -> Sequence[Box]:
         return self._guard.run(lambda: self._checkpoint.reader.chunks(key))
@@ -71,7 +71,7 @@ class CheckpointSource:
         """Read our plain tensors into tensors of their shapes and dtypes."""
         if not (targets and (file := self._checkpoint.common_file)):
             return
-        job = ReadJob([], [], self._decoder.verify, self._memory_budget)
+        job = ReadJob([], [], self.decoder.verify, self._memory_budget)
         filled = self._guard.run(lambda: file.read_in_place(targets, job))
         if rest := [
             InferredShard.of(key, own, tuple(own.shape), (0,) * own.ndim, 0, Copies.FIRST)
@@ -84,6 +84,6 @@ class CheckpointSource:
         def work() -> list[torch.Tensor]:
             shards = LocalShards(leaves)
             loader = ShardLoader(self._checkpoint, shards, StrictHandling.RAISE_UNEXPECTED)
-            return loader.fill(self._decoder, self._memory_budget)
+            return loader.fill(self.decoder, self._memory_budget)
 
         return self._guard.run(work)

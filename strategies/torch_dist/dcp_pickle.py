@@ -5,8 +5,8 @@ from __future__ import annotations
 import pickle
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import accumulate
 from types import MappingProxyType
+from typing import NamedTuple
 
 from dist_ckpt.plugins.toolkit import DCP_METADATA, Box, Shape, TensorInfo
 
@@ -17,18 +17,28 @@ from .opcodes import dict_of, instance, integer, list_of
 _DCP = "torch.distributed.checkpoint"
 
 
+class _Slot(NamedTuple):
+    definition: bytes  # What follows the value.
+    reference: bytes
+
+
 class _Memo:
     """Values that are built once, at the start of the pickle, and referred to after that."""
 
     def __init__(self) -> None:
         self.definitions: list[bytes] = []
         self._references: dict[bytes, bytes] = {}
+        self._slots = 0
+
+    def reserve(self) -> _Slot:
+        number, self._slots = self._slots.to_bytes(4, "little"), self._slots + 1
+        return _Slot(pickle.LONG_BINPUT + number + pickle.POP, pickle.LONG_BINGET + number)
 
     def share(self, value: bytes) -> bytes:
         if value not in self._references:
-            slot = len(self.definitions).to_bytes(4, "little")
-            self.definitions.append(value + pickle.LONG_BINPUT + slot + pickle.POP)
-            self._references[value] = pickle.LONG_BINGET + slot
+            slot = self.reserve()
+            self.definitions.append(value + slot.definition)
+            self._references[value] = slot.reference
         return self._references[value]
 
     def text(self, text: str) -> bytes:
@@ -105,26 +115,25 @@ def encode_dcp_metadata(
     for key, (dtype, shape) in tensors.items():
         entries += (names[key], tensor % (properties(dtype), size(shape), list_of(chunks[key])))
 
-    about = save % (pickle.NONE, opcodes.string(folder), pickle.NONE, pickle.EMPTY_LIST)
-    step = cache(lambda at: integer(at) if isinstance(at, int) else opcodes.string(at))
-    nesting = dict_of(  # Even if it is empty: older releases of dcp_to_torch_save fail on None.
-        (names.get(key) or step(key)) + opcodes.tuple_of(map(step, path))
-        for key, path in paths.items()
-    )
-    entries += (step(key) + stored_bytes for key in values)
-    archives = list(dict.fromkeys(values.values()))
-    starts = dict(zip(archives, accumulate(map(len, archives), initial=0), strict=False))
+    # Where an archive lies depends on the pickle's length, so its place is defined last.
+    archives = {archive: memo.reserve() for archive in dict.fromkeys(values.values())}
     own_file = memo.text(DCP_METADATA) if values else b""
+    for key, archive in values.items():
+        name = opcodes.string(key)
+        entries += (name, stored_bytes)
+        places += (object_index % (name, pickle.NONE), archives[archive].reference)
 
-    def pickled(length: int) -> bytes:
-        """Its own length changes only numbers of a fixed width."""
-        appended = {
-            archive: place % (own_file, opcodes.wide_integer(length + start), integer(len(archive)))
-            for archive, start in starts.items()
-        }
-        more = (object_index % (step(k), pickle.NONE) + appended[own] for k, own in values.items())
-        storage = dict_of([*places, *more])
-        body = root % (dict_of(entries), nesting, storage, about, opcodes.string("1.0.0"))
-        return b"".join([opcodes.START, *memo.definitions, body, pickle.STOP])
+    about = save % (pickle.NONE, opcodes.string(folder), pickle.NONE, pickle.EMPTY_LIST)
+    nesting = opcodes.plain(dict(paths))  # Older releases of dcp_to_torch_save fail on None.
+    body = root % (dict_of(entries), nesting, dict_of(places), about, opcodes.string("1.0.0"))
 
-    return b"".join([pickled(len(pickled(0)) if values else 0), *archives])
+    def head(offset: int) -> bytes:
+        """Its length does not depend on the offset of the first archive."""
+        parts = [opcodes.START, *memo.definitions]
+        for archive, slot in archives.items():
+            where = place % (own_file, opcodes.wide_integer(offset), integer(len(archive)))
+            parts.append(where + slot.definition)
+            offset += len(archive)
+        return b"".join(parts)
+
+    return b"".join([head(len(head(0)) + len(body) + 1), body, pickle.STOP, *archives])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from collections.abc import Iterable
 
@@ -21,6 +22,15 @@ def wide_integer(value: int) -> bytes:
 def string(text: str) -> bytes:
     data = text.encode("utf-8", "surrogatepass")
     return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
+
+
+def plain(value: object) -> bytes:
+    """Text and numbers in containers, without a cycle. It leaves the memo alone."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, protocol=2)
+    pickler.fast = True
+    pickler.dump(value)
+    return file.getvalue()[len(START) : -len(pickle.STOP)]
 
 
 def named(module: str, name: str) -> bytes:

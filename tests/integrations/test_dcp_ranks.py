@@ -35,7 +35,7 @@ from tests.support.dcp_support import (
 from tests.support.helpers import folders, needs_full_fsdp2, warnings_of
 from tests.support.ranks import DIED, Ranks
 
-pytestmark = QUIET_STOCK
+pytestmark = [QUIET_STOCK, needs_full_fsdp2]
 UNTIL_THE_END = ExitStack()
 
 
@@ -80,7 +80,6 @@ def resume(rank, reader, path):
     return loaded, frozen(app.state_dict())
 
 
-@needs_full_fsdp2
 @EVERY_WAY
 def test_fsdp2_resumes_exactly_and_under_another_layout(ranks, path, writer, reader):
     saved = ranks(2).run(train_and_save, writer, path)
@@ -183,14 +182,45 @@ def older_shards(rank, writer, reader, path):
         return sharded_tensor.zeros(spec, 5, 6)
 
     (saved := make(0)).local_shards()[0].tensor.copy_(grid(1).chunk(2)[rank])
-    LIBRARIES[writer].save({"m": [saved]}, checkpoint_id=path)
-    LIBRARIES[reader].load({"m": [wanted := make(1)]}, checkpoint_id=path)
+    lonely = sharded_tensor.zeros(ChunkShardingSpec(0, ["rank:1/cpu"]), 2)
+    LIBRARIES[writer].save({"m": [saved], "lonely": lonely}, checkpoint_id=path)
+    LIBRARIES[reader].load({"m": [wanted := make(1)], "lonely": lonely}, checkpoint_id=path)
     return torch.equal(wanted.local_shards()[0].tensor, grid(1).chunk(2, 1)[rank])
 
 
 @EVERY_WAY
 def test_torchs_older_sharded_tensor_is_resharded(ranks, path, writer, reader):
     assert all(ranks(2).run(older_shards, writer, reader, path))
+
+
+def torchao_state(rank, kind, seed):
+    from torchao import float8, quantization
+
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32))
+    if kind == "quantized":
+        quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+        return {"model": model} if rank else {}, model[0].weight.dequantize
+    config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    model = float8.convert_to_float8_training(model, config=config)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    return {"model": model}, lambda: model[0].weight.to_local()._tensor
+
+
+def torchao_resumes(rank, writer, reader, path, kind):
+    (saved, expected), (state, loaded) = (torchao_state(rank, kind, seed) for seed in (0, 1))
+    LIBRARIES[writer].save(saved, checkpoint_id=path)
+    LIBRARIES[reader].load(state, checkpoint_id=path)
+    return torch.equal(loaded(), expected())
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("kind", ["quantized", "float8 training"])
+def test_torchaos_tensors_resume_every_way(ranks, path, writer, reader, kind):
+    """Only the second rank has the quantized tensor, and yet both go to stock DCP for it."""
+    resumed = ranks(2).run(torchao_resumes, writer, reader, path, kind)
+    assert resumed == [kind != "quantized", True]
+    assert is_ours(path) == (writer == "ours" and kind != "quantized")
 
 
 def load_into_meta(rank, path):

@@ -14,6 +14,7 @@ from concurrent import futures
 from pathlib import Path
 from types import MappingProxyType
 
+import fsspec.config
 import numpy as np
 import pytest
 import torch
@@ -21,7 +22,6 @@ import torch.distributed.checkpoint as torch_dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.checkpoint import filesystem, staging, state_dict_saver
-from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
@@ -44,6 +44,9 @@ from tests.support.dcp_support import (
     stock,
 )
 from tests.support.helpers import data_files, flip, folders
+
+if torch.__version__ < "2.13":
+    pytest.skip("the control is the DCP of torch 2.13", allow_module_level=True)
 
 pytestmark = QUIET_STOCK
 
@@ -340,8 +343,14 @@ def test_a_writers_path_threads_and_overwrite_are_honoured(tmp_path, name):
     assert torch.equal(state["5"], saved["5"]) and not (tmp_path / "unused").exists()
 
 
-def test_a_url_is_a_checkpoint_id(path):
+@pytest.mark.parametrize("scheme", ["memory", "s3"])
+def test_a_url_is_a_checkpoint_id(path, request, monkeypatch, scheme):
     url = f"memory://{path.parent.name}/checkpoint"
+    if scheme == "s3":
+        server = request.getfixturevalue("s3")
+        monkeypatch.setitem(fsspec.config.conf, "s3", server.options)
+        url = server.url()
+    dcp.save(sample(1), checkpoint_id=url)
     dcp.async_save(sample(3), checkpoint_id=url).result(DEADLINE)
     for library in LIBRARIES.values():
         library.load(state := sample(0), checkpoint_id=url)
@@ -379,7 +388,9 @@ def test_a_location_is_needed(function):
 
 
 def test_a_class_loads_only_once_it_is_allowed(tmp_path):
-    stock.save({"config": Config(1)}, checkpoint_id=tmp_path / "stock")
+    stock.save({"config": Config(1), "step": 1}, checkpoint_id=tmp_path / "stock")
+    dcp.load(unaffected := {"step": 0}, checkpoint_id=tmp_path / "stock")
+    assert unaffected == {"step": 1}
     with pytest.raises(dcp.CheckpointException, match=r"'config' needs .*Config"):
         dcp.load({"config": None}, checkpoint_id=tmp_path / "stock")
     with torch.serialization.safe_globals([Config]):
@@ -432,7 +443,7 @@ def writing(kind=torch_dcp.FileSystemWriter, **options):
         ("save", lambda _: {"use_collectives": False}, 1),
         ("save", writing(type("Own", (torch_dcp.FileSystemWriter,), {})), 1),
         ("save", writing(single_file_per_rank=False), 1),
-        ("save", writing(_extensions=[ZStandard()]), 1),
+        ("save", writing(_extensions=[torch_dcp._extension.ZStandard()]), 1),
         ("save", writing(serialization_format=filesystem.SerializationFormat.SAFETENSORS), None),
         ("save", writing(torch_dcp.HuggingFaceStorageWriter), 1),
     ],
