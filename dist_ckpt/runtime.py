@@ -6,6 +6,7 @@ ends, by return, by exception or by SIGTERM, is finished first.
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import inspect
 import logging
@@ -16,7 +17,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 Part = TypeVar("Part")
@@ -51,7 +51,6 @@ class Runtime(Parts):
         super().__init__()
         self._work: PendingWork | None = None
         self._trainer: threading.Thread | None = None
-        self._chores: SimpleQueue[Callable[[], object]] | None = None
         self._listeners: list[Callable[[], object]] = []
         self._previous_handler: Any = None  # The program's own, while listeners replace it.
         self._depth = 0
@@ -75,11 +74,14 @@ class Runtime(Parts):
 
         The collector runs anywhere, even within a call to another rank, so it only hands it over.
         """
-        if self._chores is None:
-            self._chores = SimpleQueue()
-            arguments = (self._chores,)
-            threading.Thread(target=_serve, args=arguments, name="dist_ckpt", daemon=True).start()
-        finalizer = weakref.finalize(owner, self._chores.put, chore)
+        process = os.getpid()
+        thread = threading.Thread(target=_attempt, args=(chore,), name="dist_ckpt", daemon=True)
+
+        def hand_over() -> None:
+            if os.getpid() == process:
+                _thread.start_new_thread(thread.start, ())  # `start` takes locks.
+
+        finalizer = weakref.finalize(owner, hand_over)
         finalizer.atexit = False
         return finalizer.detach
 
@@ -225,12 +227,11 @@ class Runtime(Parts):
         self._after_fork()
 
 
-def _serve(chores: SimpleQueue[Callable[[], object]]) -> None:
-    while True:
-        try:
-            chores.get()()
-        except Exception:
-            log.exception("Clearing up in the background failed")
+def _attempt(chore: Callable[[], object]) -> None:
+    try:
+        chore()
+    except Exception:
+        log.exception("Clearing up in the background failed")
 
 
 runtime = Runtime()
