@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import logging
 import multiprocessing
 import os
 import shutil
@@ -87,6 +88,7 @@ def main():
     arguments = parser.parse_args()
     keep_away_from_aws()
     torch.set_num_threads(1)
+    logging.getLogger("dist_ckpt").setLevel(logging.CRITICAL)
     warnings.simplefilter("error", CheckpointWarning)  # Such as a reader's, that a step is corrupt.
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # Each survivor would print a C++ stack.
     multiprocessing.set_forkserver_preload(["tests.stress.preload"])
