@@ -26,6 +26,7 @@ from ..state.notes import STAGES, is_part_of
 from ..subclasses import PLAIN_TYPES
 from . import arguments
 from .keys import ATOMS, Entry, map_entries, stored_values
+from .strategy import DcpLoadStrategy
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.planner import LoadPlanner
@@ -70,7 +71,8 @@ def _load(given: Mapping[str, Any]) -> None:
         map_entries(states, torch.Tensor, wanted.entries.append)
         return {LEAVES: Deferred(wanted.expand)}
 
-    options = arguments.rank_options(group)
+    rank = group.rank() if isinstance(group, dist.ProcessGroup) else 0
+    options = arguments.rank_options(group) | {"strategy": DcpLoadStrategy(rank)}
     load_request(
         arguments.or_failure(describe), location, validate_access_integrity=False, **options
     )

@@ -1,4 +1,4 @@
-"""torch_dist, with what stock DCP needs beside the tensors: the plain values, and the nesting."""
+"""torch_dist as stock DCP has it: with the plain values and the nesting beside the tensors."""
 
 from __future__ import annotations
 
@@ -51,6 +51,19 @@ class DcpSaveStrategy(strategy.TorchDistSaveShardedStrategy):  # type: ignore[mi
         return bytes(
             dcp_pickle.encode_dcp_metadata(summary.folder, summary.tensors, files, values, paths)
         )
+
+
+class DcpLoadStrategy(strategy.TorchDistLoadShardedStrategy):  # type: ignore[misc]
+    """After a save with `use_collectives=False`, DCP gives each rank its own values back."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.rank = rank
+
+    def open_foreign(self, store: toolkit.Store) -> Any:
+        from dist_ckpt.strategies.torch_dist import foreign  # It needs torch.
+
+        return foreign.DcpReader(store, store.concurrency, self.rank)
 
 
 class _Common:

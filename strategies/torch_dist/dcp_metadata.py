@@ -61,10 +61,12 @@ class DcpMetadata:
     # Items that repeat a lower rank's, each with the place of that one.
     copies: dict[tuple[str, FileSpan], FileSpan] = field(default_factory=dict)
 
-    def merge(self, other: DcpMetadata) -> DcpMetadata:
-        """Add what a higher rank saved."""
+    def merge(self, other: DcpMetadata, *, may_disagree: bool = False) -> DcpMetadata:
+        """Add what another rank saved, where this one has nothing."""
         for key, info in other.tensors.items():
-            if self.tensors.setdefault(key, info) != info or key in self.byte_items:
+            if key in self.byte_items or self.tensors.setdefault(key, info) != info:
+                if may_disagree:
+                    continue
                 raise ValueError(f"it disagrees with a lower rank on the dtype or shape of {key!r}")
             chunks = self.chunks.setdefault(key, [])
             for chunk in other.chunks[key]:
@@ -74,6 +76,8 @@ class DcpMetadata:
                     chunks.append(chunk)
         for key, place in other.byte_items.items():
             if key in self.tensors:
+                if may_disagree:
+                    continue
                 raise ValueError(f"{key!r} is a tensor only on other ranks")
             if self.byte_items.setdefault(key, place) != place:
                 self.copies[key, place] = self.byte_items[key]

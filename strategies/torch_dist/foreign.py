@@ -47,12 +47,13 @@ _RANKS_FILE = re.compile(r"__(\d+)(?:(\.metadata)|_\d+\.distcp)")
 
 
 class DcpReader(ForeignReader):
-    def __init__(self, store: Store, thread_count: int) -> None:
+    def __init__(self, store: Store, thread_count: int, rank: int | None = None) -> None:
+        """If each rank saved by itself, the values of `rank` count before those of the lowest."""
         self._store = store
         self._blobs = BlobReader(store, thread_count)
         self._items = ItemReader(store, self._blobs)
         self._metadata_files = _metadata_files(store)
-        self._outline = outline = _read_metadata(store, self._metadata_files)
+        self._outline = outline = _read_metadata(store, self._metadata_files, rank)
         self._boxes = {key: [c.box for c in chunks] for key, chunks in outline.chunks.items()}
         names = [name for name in outline.byte_items if name != _COMMON_ITEM]
         items = (
@@ -200,12 +201,13 @@ def _metadata_files(store: Store) -> list[str]:
     return [f"__{rank}{DCP_METADATA}" for rank in sorted(finished)]
 
 
-def _read_metadata(store: Store, names: Sequence[str]) -> DcpMetadata:
-    whole = None
-    for name in names:
+def _read_metadata(store: Store, names: Sequence[str], rank: int | None) -> DcpMetadata:
+    whole, own = None, f"__{rank}{DCP_METADATA}"
+    has_own = own in names
+    for name in sorted(names, key=own.__ne__):
         with parsing(store.path(name)):
             part = parse_metadata(read_limited(store, name, MAX_PICKLE_BYTES))
-            whole = part if whole is None else whole.merge(part)
+            whole = part if whole is None else whole.merge(part, may_disagree=has_own)
     return whole or DcpMetadata()
 
 

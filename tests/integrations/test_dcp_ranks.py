@@ -149,6 +149,26 @@ def stored(path):
     return state["n"]
 
 
+def save_without_collectives(rank, reader, path):
+    def state(n):
+        return sharded(n) | {
+            "at": n * rank,
+            "rng": torch.full((2,), n * rank),
+            "own": grid(n)[rank:],
+        }
+
+    dcp.save(state(3), checkpoint_id=path, use_collectives=False)
+    LIBRARIES[reader].load(loaded := state(0), checkpoint_id=path)
+    return frozen(loaded) == frozen(state(3))
+
+
+@pytest.mark.parametrize("reader", LIBRARIES)
+def test_ranks_that_saved_without_collectives_get_their_own_values(ranks, path, reader):
+    assert all(ranks(2).run(save_without_collectives, reader, path))
+    dcp.load(state := {"w": grid(0)}, checkpoint_id=path)
+    assert torch.equal(state["w"], grid(3))
+
+
 def save_and_load_alone(rank, writer, reader, path):
     if rank == 1:
         LIBRARIES[writer].save({"w": grid(1), "n": 1}, checkpoint_id=path, no_dist=True)
@@ -174,6 +194,20 @@ def save_in_each_shard_group(rank, path):
 def test_with_hsdp_any_shard_group_saves_by_itself(ranks, path):
     ranks(4).run(save_in_each_shard_group, path)
     assert [stored(path / name) for name in ("group0", "group1", "all")] == [3] * 3
+
+
+def writing_ranks(rank, path, lowest):
+    mesh = init_device_mesh("cpu", (2,))
+    state = {name: distribute_tensor(torch.ones(999), mesh, [Replicate()]) for name in "abcd"}
+    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=lowest, enable_plan_caching=True)
+    places = dcp.save(state, checkpoint_id=path, planner=planner).storage_data.values()
+    return {place.relative_path.split("__")[1][0] for place in places}
+
+
+def test_the_planner_says_whether_replicas_share_the_writing(ranks, path):
+    assert ranks(2).run(writing_ranks, path, False)[0] == {"0", "1"}
+    assert ranks(2).run(writing_ranks, path, True)[0] == {"0"}
+    assert is_ours(path)
 
 
 def older_shards(rank, writer, reader, path):

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import inspect
 import io
 import pickle
@@ -231,6 +230,14 @@ def test_meta_tensors_are_replaced_and_other_dtypes_cast(path):
     assert frozen(state) == frozen({"m": {"a": torch.ones(2), "b": torch.ones(2).double()}})
 
 
+def test_a_lossy_cast_warns_and_tied_tensors_take_only_equal_values(path):
+    stock.save({"a": torch.ones(2), "b": torch.zeros(2)}, checkpoint_id=path)
+    with pytest.warns(dist_ckpt.CheckpointWarning, match="Precision is lost"):
+        dcp.load({"a": torch.zeros(2).half()}, checkpoint_id=path)
+    with pytest.raises(dcp.CheckpointException, match="are one tensor here"):
+        dcp.load(dict.fromkeys("ab", torch.zeros(2)), checkpoint_id=path)
+
+
 def trained(seed, steps):
     torch.manual_seed(seed)
     model = torch.nn.Sequential(
@@ -444,12 +451,13 @@ def writing(kind=torch_dcp.FileSystemWriter, **options):
         ("save", writing(type("Own", (torch_dcp.FileSystemWriter,), {})), 1),
         ("save", writing(single_file_per_rank=False), 1),
         ("save", writing(_extensions=[torch_dcp._extension.ZStandard()]), 1),
-        ("save", writing(serialization_format=filesystem.SerializationFormat.SAFETENSORS), None),
-        ("save", writing(torch_dcp.HuggingFaceStorageWriter), 1),
+        ("save", writing(serialization_format=filesystem.SerializationFormat.SAFETENSORS), 1),
+        ("save", writing(torch_dcp.HuggingFaceStorageWriter), None),
     ],
 )
-def test_what_only_stock_can_do_is_handed_to_it(tmp_path, function, arguments, factor):
+def test_what_only_stock_can_do_is_handed_to_it(tmp_path, caplog, function, arguments, factor):
     names = {}
+    caplog.set_level("INFO", "dist_ckpt")
     for name, library in LIBRARIES.items():
         path = tmp_path / name
         saved = {"w": torch.ones(2), "v": torch.ones(3)}
@@ -457,6 +465,7 @@ def test_what_only_stock_can_do_is_handed_to_it(tmp_path, function, arguments, f
         assert isinstance(result if function == "save" else result.result(DEADLINE), dcp.Metadata)
         names[name] = sorted(file.name for file in path.iterdir())
     assert names["ours"] == names["stock"]
+    assert f"Stock DCP does this {function}" in caplog.text
     if factor:
         dcp.load(state := {"w": torch.zeros(2)}, checkpoint_id=tmp_path / "ours")
         assert state["w"].tolist() == [factor] * 2
@@ -484,7 +493,6 @@ def test_a_future_ends_by_itself_and_holds_the_values_at_the_call(path):
         state["model"]["w"].zero_()
         state["tensors"][4].clear()
         tensor = weakref.ref(state.pop("scalar"))
-        gc.collect()
         assert tensor() is None
         assert isinstance(future, futures.Future) and not future.cancel()
         with pytest.raises(futures.TimeoutError):
