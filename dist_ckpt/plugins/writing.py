@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ..geometry import Box
+from ..geometry import Box, Shape
 from ..planning.layout import TensorInfo
 from ..storage.store import Bytes, Store
 
@@ -53,6 +53,8 @@ class WriteJob:
     objects: Sequence[Chunk]  # Each one's key is the `unique_key` of a ShardedObject.
     note: Any  # What `plan` made for this rank.
     timeout: float  # In seconds, for any waiting that the strategy does itself.
+    # For keys that came as Megatron's own flattened ranges: the shape of a cell of their grid.
+    flat_cells: Mapping[str, Shape] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -178,6 +178,7 @@ class SaveJob(Job):
                     local.common_members(folder),
                     plan.note,
                     self.prepared.finite,
+                    local.flat_cells,
                 )
                 self._nbytes = sum(chunk.nbytes for chunk in (*share.tensors, *share.objects))
                 # A guard of its own, so that cancelling the write does not prevent cleaning up.

@@ -70,7 +70,7 @@ class LocalState:
         self._tree = tree = StateTree(state, SaveAdapters(state, rank, size, self.recording))
         self._keep_placeholders = keep_placeholders
         self._shards = LocalShards(tree.leaves)
-        self.layout = self._shards.layout
+        self.layout, self.flat_cells = self._shards.layout, self._shards.flat_cells
         self.tensors: list[torch.Tensor] = []
         self.streamed: dict[int, StreamedTensor] = {}
         self._objects: dict[int, Encoded | StoredObject] = {}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..commit.rename import write_common
+from ..geometry import Shape
 from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk, WriteJob
 from ..serialization.packing import Members, rough_size, write_archive
 from ..storage.guard import StallGuard
@@ -31,6 +32,7 @@ class RankWrite:
     common: Members  # Empty except on the first rank.
     note: Any = None
     finite: FiniteCheck | None = None
+    flat_cells: Mapping[str, Shape] = field(default_factory=dict)
 
     def write(self, guard: StallGuard, cancelled: Callable[[], bool] = bool) -> WriteReceipt:
         """Returns once the share is durable."""
@@ -41,7 +43,15 @@ class RankWrite:
         def work() -> WriteReceipt:
             if self.finite:
                 self.finite.run(self.tensors, self.common, guard.note_progress)
-            job = WriteJob(store, self.rank, self.tensors, self.objects, self.note, guard.timeout)
+            job = WriteJob(
+                store,
+                self.rank,
+                self.tensors,
+                self.objects,
+                self.note,
+                guard.timeout,
+                self.flat_cells,
+            )
             if not self.common:
                 return WriteReceipt(self.strategy.write(job), None)
             shards = partial(self.strategy.write, job)

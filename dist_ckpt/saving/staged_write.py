@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ class StagedWrite:
     objects: list[tuple[str, int, int]]
     common: dict[str, tuple[int, int]]  # The members of its archive.
     finite: FiniteCheck | None
+    flat_cells: Mapping[str, Shape]
 
     def write(
         self, memory: memoryview, cancelled: Callable[[], bool] = bool
@@ -66,6 +67,14 @@ class StagedWrite:
         ]
         common = {name: memory[start:end] for name, (start, end) in self.common.items()}
         share = RankWrite(
-            self.strategy, self.folder, self.rank, tensors, objects, common, self.note, self.finite
+            self.strategy,
+            self.folder,
+            self.rank,
+            tensors,
+            objects,
+            common,
+            self.note,
+            self.finite,
+            self.flat_cells,
         )
         return (pickle.dumps(share.write(guard, cancelled)), time.perf_counter() - start_time)

@@ -95,6 +95,7 @@ class Snapshot:
                 [(chunk.key, *self._append(chunk.pieces())) for chunk in objects],
                 common_spans,
                 save.finite,
+                contents.flat_cells,
             )
             if not options.overlap_staging:
                 self.wait()

@@ -27,6 +27,8 @@ class LocalShards:
         self.layout: list[ShardSpec] = []
         self.leaf_at: list[int] = []  # For each position, the index of its leaf.
         self._flat_starts: dict[int, int] = {}
+        # The releases of Megatron that have flattened ranges load them only in a form of their own.
+        self.flat_cells: dict[str, Shape] = {}
         samples = dict(zip(map(type, leaves), leaves, strict=True))
         objects = {cls for cls, leaf in samples.items() if kind_of(leaf) is Kind.OBJECT}
         for number, leaf in enumerate(leaves):
@@ -73,6 +75,8 @@ class LocalShards:
         forms = _forms(leaf.dtype, shape, cell, flat, is_main, flexible, copies)
         if not forms:
             raise _out_of_bounds(key, cell, shape)
+        if flat and type(leaf).__module__.startswith("megatron.") and _is_in_grid(cell, shape):
+            self.flat_cells[key] = cell.sizes
         start = 0
         for form in forms:
             spec = ShardSpec._make((key, *form))
@@ -94,6 +98,11 @@ def _forms(
             return []
         boxes = (cell,) if flat is None else flat_range_boxes(cell, flat.start, flat.stop)
     return [(dtype_name(dtype), dtype.itemsize, shape, box, *flags) for box in boxes]
+
+
+def _is_in_grid(cell: Box, shape: Shape) -> bool:
+    axes = zip(*cell, shape, strict=True)
+    return not any(offset % size or length % size for offset, size, length in axes)
 
 
 def _out_of_bounds(key: str, cell: Box, shape: Shape) -> CheckpointLayoutError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +19,10 @@ from dist_ckpt.plugins.toolkit import (
     checked_numbers,
     checked_shape,
     dtype_name,
-    flat_range_boxes,
     unpickle_inert,
 )
+
+from .flattening import LOGICAL_SHAPE, unflatten
 
 _HIGHEST_RATIO = 1 << 16  # More than zstd reaches on zeros.
 _PLACE_FIELDS = {
@@ -123,7 +123,7 @@ def parse_metadata(data: bytes) -> DcpMetadata:
         dtype, shape = entry.state["properties"].state[0], checked_shape(entry.state["size"])
         if not isinstance(dtype, torch.dtype):
             raise ValueError(f"{key!r} has the unknown dtype {dtype.type_name}")
-        logical = flattened.get(key, {}).get("nd_reformulated_orig_global_shape")
+        logical = flattened.get(key, {}).get(LOGICAL_SHAPE)
         outline.tensors[key] = TensorInfo(
             dtype_name(dtype), shape if logical is None else checked_shape(logical)
         )
@@ -142,7 +142,7 @@ def parse_metadata(data: bytes) -> DcpMetadata:
             if box.volume * dtype.itemsize > place.length * _HIGHEST_RATIO:
                 raise ValueError(f"chunk {box} of {key!r} cannot fit in {place.length} bytes")
             start = 0
-            for part in [box] if logical is None else _unflatten(box, shape, tuple(logical)):
+            for part in [box] if logical is None else unflatten(box, shape, tuple(logical)):
                 chunks.append(ForeignChunk(part, place, box, start))
                 start += part.volume
     return outline
@@ -154,17 +154,3 @@ def _path(steps: Any) -> tuple[str | int, ...]:
     if type(steps[0]) is not str or any(type(step) is int and step < 0 for step in steps):
         raise ValueError("a value's path holds more than names and list positions")
     return tuple(steps)
-
-
-def _unflatten(box: Box, stored: Shape, logical: Shape) -> list[Box]:
-    """Megatron 0.8 to 0.15 store a flattened range as (cell of the grid..., range in the cell)."""
-    cell_sizes = tuple(length // parts for length, parts in zip(logical, stored[:-1], strict=True))
-    if (
-        prod(logical) != prod(stored)
-        or prod(cell_sizes) != stored[-1]
-        or box.volume != box.sizes[-1]
-    ):
-        raise ValueError(f"shape {stored} is no flattening of {logical}")
-    origin = tuple(cell * size for cell, size in zip(box.offsets[:-1], cell_sizes, strict=True))
-    start = box.offsets[-1]
-    return flat_range_boxes(Box(origin, cell_sizes), start, start + box.volume)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from dist_ckpt.plugins.toolkit import DCP_METADATA, Box, Shape, TensorInfo
 
 from . import opcodes
+from .flattening import LOGICAL_SHAPE, flat_shape, flatten
 from .index import DataFile
 from .opcodes import dict_of, instance, integer, list_of
 
@@ -67,9 +68,9 @@ def encode_dcp_metadata(
     place = memo.template("_StorageInfo", "relative_path", "offset", "length", module="filesystem")
     stored_bytes = memo.template("BytesStorageMetadata")
     save = memo.template("StorageMeta", "checkpoint_id", "save_id", "load_id", "modules")
-    root = memo.template(
-        "Metadata", "state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version"
-    )
+    cells = {key: cell for file in files for key, cell in file.flat_cells.items()}
+    fields = ["state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version"]
+    root = memo.template("Metadata", *fields, *(["mcore_data"] if cells else []))
 
     @cache
     def size(shape: Shape) -> bytes:
@@ -108,11 +109,16 @@ def encode_dcp_metadata(
                 entries += (opcodes.string(key), stored_bytes)
                 places.append(object_index % (opcodes.string(key), pickle.NONE))
             else:
+                box = flatten(box, cells[key]) if key in cells else box
                 number = integer(len(chunks[key]))
                 places.append(tensor_index % (names[key], size(box.offsets), number))
                 chunks[key].append(chunk_of(box))
             places.append(place % (path, integer(offset), integer(length)))
+    flattened: list[bytes] = []
     for key, (dtype, shape) in tensors.items():
+        if key in cells:
+            flattened += (names[key], dict_of([memo.text(LOGICAL_SHAPE), opcodes.integers(shape)]))
+            shape = flat_shape(shape, cells[key])
         entries += (names[key], tensor % (properties(dtype), size(shape), list_of(chunks[key])))
 
     # Where an archive lies depends on the pickle's length, so its place is defined last.
@@ -125,7 +131,9 @@ def encode_dcp_metadata(
 
     about = save % (pickle.NONE, opcodes.string(folder), pickle.NONE, pickle.EMPTY_LIST)
     nesting = opcodes.plain(dict(paths))  # Older releases of dcp_to_torch_save fail on None.
-    body = root % (dict_of(entries), nesting, dict_of(places), about, opcodes.string("1.0.0"))
+    mcore = [dict_of(flattened)] if cells else []
+    version = opcodes.string("1.0.0")
+    body = root % (dict_of(entries), nesting, dict_of(places), about, version, *mcore)
 
     def head(offset: int) -> bytes:
         """Its length does not depend on the offset of the first archive."""

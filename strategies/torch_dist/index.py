@@ -13,6 +13,7 @@ from dist_ckpt.plugins.toolkit import (
     CheckpointingException,
     CheckpointLayoutError,
     Extent,
+    Shape,
     TensorInfo,
     check_fields,
     checked_name,
@@ -49,6 +50,7 @@ class DataFile(NamedTuple):
     size: int
     items: list[Item]
     crcs: bytes
+    flat_cells: Mapping[str, Shape] = {}  # Of the keys whose items are framed as flattened ranges.
 
 
 def encode_index(tensors: Mapping[str, TensorInfo], files: Sequence[DataFile]) -> bytes:

@@ -76,7 +76,9 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
             for number, part in enumerate(_divide(group, threads))
         ]
         return run_parallel(
-            lambda file: write_data_file(job.store, *file, self.per_thread_copy_ahead),
+            lambda file: write_data_file(
+                job.store, *file, self.per_thread_copy_ahead, job.flat_cells
+            ),
             files,
             threads,
         )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.plugins.toolkit import Bytes, Chunk, FileWriter, Store, TensorChunk
+from dist_ckpt.plugins.toolkit import Bytes, Chunk, FileWriter, Shape, Store, TensorChunk
 
+from .flattening import flatten
 from .framing import frame_for
 from .index import DataFile, Item, block_size
 
@@ -19,15 +20,24 @@ _SMALL_PIECE_BYTES = 64 << 10
 _ROUGH_FRAME_BYTES = 1 << 10
 
 
-def write_data_file(store: Store, name: str, chunks: Sequence[Chunk], copy_ahead: int) -> DataFile:
-    items = []
+def write_data_file(
+    store: Store,
+    name: str,
+    chunks: Sequence[Chunk],
+    copy_ahead: int,
+    flat_cells: Mapping[str, Shape],
+) -> DataFile:
+    items, cells = [], {}
     size_hint = sum(chunk.nbytes for chunk in chunks) + _ROUGH_FRAME_BYTES * len(chunks)
     with store.create(name, size_hint) as file:
         stream = _ItemStream(file)
         for chunk in chunks:
             offset, first_crc = stream.position, len(stream.crcs)
             if isinstance(chunk, TensorChunk):
-                frame = frame_for(chunk.info.dtype, chunk.box.sizes, chunk.nbytes)
+                stored = chunk.box
+                if cell := flat_cells.get(chunk.key):
+                    stored, cells[chunk.key] = flatten(chunk.box, cell), cell
+                frame = frame_for(chunk.info.dtype, stored.sizes, chunk.nbytes)
                 stream.begin_item(frame.length)
                 stream.append(frame.head)
                 _append_chunk(stream, chunk, copy_ahead)
@@ -40,7 +50,7 @@ def write_data_file(store: Store, name: str, chunks: Sequence[Chunk], copy_ahead
             stream.end_item()
             items.append(item)
         stream.flush()
-    return DataFile(name, stream.position, items, stream.crcs.tobytes())
+    return DataFile(name, stream.position, items, stream.crcs.tobytes(), cells)
 
 
 class _ItemStream:
