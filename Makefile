@@ -7,9 +7,12 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # `test` runs all but SLOW and `test-all` runs SLOW, so each test is in exactly one of them.
 SLOW := tests/integrations tests/stress tests/packaging/test_project.py \
 	tests/interop/test_megatron.py tests/interop/test_dcp.py \
+	tests/interop/test_megatron_trainer.py tests/interop/test_megatron_releases.py \
 	tests/faults/test_hosts.py tests/faults/test_s3_faults.py tests/ranks/test_differential.py
 QUICK := tests/unit tests/packaging/test_surface.py tests/packaging/test_manual.py \
 	tests/ranks/test_conformance.py
+# Each gets a folder of its own, beside the release that constraints.txt names.
+MEGATRONS := $(addprefix $(VENV)/megatron/,0.13.1 0.19.2 0.21.0)
 
 .PHONY: demo quick test test-all lint bench stress
 
@@ -22,7 +25,7 @@ quick: $(VENV)/.dev
 test: $(VENV)/.dev
 	$(PYTEST) tests $(addprefix --ignore=,$(SLOW))
 
-test-all: $(VENV)/.dev $(VENV)/.torchtitan
+test-all: $(VENV)/.dev $(VENV)/.torchtitan $(MEGATRONS)
 	$(PYTEST) $(SLOW)
 
 lint: $(VENV)/.dev
@@ -39,6 +42,11 @@ stress: $(VENV)/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# The newer ones declare Python 3.12, but what the tests use of them runs on 3.11.
+$(VENV)/megatron/%: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --only-binary :all: \
+		--target $@ megatron-core==$*
 
 $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .

@@ -144,6 +144,14 @@ class Dcp(Contender):
             stager.close()
 
 
+def megatron_leaves(state: State) -> dict[str, Any]:
+    from megatron.core.dist_checkpointing import ShardedTensor
+
+    cut = (state.axis, dist.get_rank(), dist.get_world_size())
+    leaf = ShardedTensor.from_rank_offsets
+    return {key: leaf(key, tensor, cut) for key, tensor in state.tensors.items()}
+
+
 class Megatron(Contender):
     """With its cached metadata, and in the background its forked writer."""
 
@@ -157,12 +165,7 @@ class Megatron(Contender):
 
         self._api, self._queue = dist_checkpointing, AsyncCallsQueue()
         self._strategy = TorchDistSaveShardedStrategy("torch_dist", 1, cached_metadata=True)
-        self._leaves = cache(self._describe)
-
-    def _describe(self, state: State) -> dict[str, Any]:
-        cut = (state.axis, dist.get_rank(), dist.get_world_size())
-        leaf = self._api.ShardedTensor.from_rank_offsets
-        return {key: leaf(key, tensor, cut) for key, tensor in state.tensors.items()}
+        self._leaves = cache(megatron_leaves)
 
     def save(self, state: State, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

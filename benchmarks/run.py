@@ -11,17 +11,23 @@ from pathlib import Path
 
 import asynchronous
 import dcp_interface
+import megatron_interface
 import plain_state
 import synchronous
 import torch
 import torch.distributed as dist
 from contenders import CONTENDERS
-from harness import State, large_shapes, small_shapes
+from harness import Shapes, State, large_shapes, small_shapes
 from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = 2
 STATES = {"large": large_shapes, "small": small_shapes}
-PARTS = ["sync", "async", "dcp", "plain"]  # The last runs in one process, the others on two ranks.
+# The last runs in one process, the others on two ranks.
+PARTS = ["sync", "async", "dcp", "megatron", "plain"]
+
+
+def title_of(shapes: Shapes) -> str:
+    return f"{len(shapes)} tensors, {sum(a * b * 4 for a, b in shapes.values()) / 1e6:.0f} MB"
 
 
 def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) -> None:
@@ -32,10 +38,10 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
     figures: dict[str, dict[str, dict[str, float]]] = {}
     for size in arguments.states:
         shapes = STATES[size](arguments.times)
-        title = f"{len(shapes)} tensors, {sum(a * b * 4 for a, b in shapes.values()) / 1e6:.0f} MB"
+        title = title_of(shapes)
         rows = State(shapes, mesh, axis=0)
         for part in arguments.parts:
-            if part == "plain":
+            if part in ("plain", "megatron"):
                 continue
             if part == "dcp":
                 results = dcp_interface.measure(rows, root, arguments.rounds)
@@ -50,6 +56,11 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
                 results = asynchronous.measure(contenders, rows, root, arguments.rounds)
             results.print(f"{title}, {part}")
             figures.setdefault(title, {}).update(results.medians())
+    # Last, since it changes the Megatron that the other parts measure.
+    for size in arguments.states if "megatron" in arguments.parts else ():
+        shapes = STATES[size](arguments.times)
+        rows, columns = (State(shapes, mesh, axis) for axis in (0, 1))
+        megatron_interface.compare(title_of(shapes), rows, columns, root, arguments.rounds)
     if arguments.json and rank == 0:
         Path(arguments.json).write_text(json.dumps(figures, indent=1))
     dist.destroy_process_group()

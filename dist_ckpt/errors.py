@@ -5,7 +5,11 @@ from contextlib import contextmanager
 from itertools import islice
 
 
-class CheckpointingException(Exception):
+class _Replaceable(Exception):
+    """`dist_ckpt.megatron` puts Megatron's class here. Python refuses that for a built-in base."""
+
+
+class CheckpointingException(_Replaceable):
     """Root of every error that dist_ckpt raises."""
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..background.pending import pending
 from ..distributed.groups import group_for
 from ..errors import CheckpointingException
+from ..plugins.megatron import is_torch_common
 from ..storage.location import Location, StorageOptions, open_store
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ def chosen_strategy(strategy: object, sharded_strategy: object, common_strategy:
     """`strategy`, or the same under Megatron's keyword."""
     if strategy is not None and sharded_strategy is not None:
         raise CheckpointingException("Pass strategy or sharded_strategy, not both")
-    if common_strategy not in (None, ("torch", 1)):
+    if not is_torch_common(common_strategy):
         raise CheckpointingException("common_strategy must be None or ('torch', 1)")
     return sharded_strategy if strategy is None else strategy
 

@@ -12,6 +12,7 @@ from ..errors import abridge
 from ..loading.fill import DEFAULT_MEMORY_BUDGET
 from ..loading.load import Load, LoadOptions
 from ..planning.matching import LOGGING, RETURNING, StrictHandling, parse_strict
+from ..plugins.megatron import asks_to_share_reads
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import StrategyName
 from ..reporting import StatsCallback, issue_warnings, log, report_stats
@@ -41,6 +42,7 @@ def load(
     on_stats: StatsCallback = None,
     sharded_strategy: LoadShardedStrategy | StrategyName | None = None,
     common_strategy: tuple[str, int] | None = None,
+    verify_integrity: bool = False,
 ) -> Any:
     """Fill the leaves' tensors in place, whatever layout saved them. All ranks must call it.
 
@@ -61,6 +63,7 @@ def load(
         on_stats: Called on each rank with its `CheckpointStats`.
         sharded_strategy: Megatron's name for `strategy`.
         common_strategy: Accepted for Megatron's callers; there is only ("torch", 1).
+        verify_integrity: First compare all files with Megatron's list of SHA-256 digests.
 
     Returns:
         The stored common state, with loaded values in the places of the leaves. With a `RETURN_*`
@@ -69,9 +72,10 @@ def load(
 
     def options() -> LoadOptions:
         limited = ranks_at_once not in (None, "auto")
+        chosen = chosen_strategy(strategy, sharded_strategy, common_strategy)
         return LoadOptions(
             location=checkpoint_dir,
-            strategy=chosen_strategy(strategy, sharded_strategy, common_strategy),
+            strategy=chosen,
             storage_options=storage_options,
             strict=parse_strict(strict),
             validate=bool(validate_access_integrity),
@@ -80,7 +84,8 @@ def load(
             ranks_at_once=positive_int("ranks_at_once", ranks_at_once)
             if limited
             else ranks_at_once,
-            share_reads=bool(share_reads),
+            share_reads=bool(share_reads) or asks_to_share_reads(chosen),
+            with_manifest=bool(verify_integrity),
             keep_first=not isinstance(sharded_state_dict, LiveState),
         )
 

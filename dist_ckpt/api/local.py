@@ -64,9 +64,12 @@ def holds_checkpoint(guard: StallGuard) -> bool:
 
 
 def load_common_state_dict(
-    checkpoint_dir: Location, *, storage_options: StorageOptions = None
+    checkpoint_dir: Location,
+    *,
+    storage_options: StorageOptions = None,
+    cache_metadata: bool = False,
 ) -> StateDict:
-    """All values that are not sharded."""
+    """All values that are not sharded. `cache_metadata` is Megatron's, and has no effect."""
     checkpoint = open_checkpoint(checkpoint_dir, storage_options=storage_options)
     stored = LoadContext(checkpoint._source(), 0, 1, tolerates_absence=False)
     subclasses, leaves = new_subclasses(stored, stored.places)

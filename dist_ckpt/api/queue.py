@@ -45,6 +45,7 @@ class AsyncCallsQueue:
         persistent: Whether to work in a process, off the trainer's GIL, or else in a thread.
         process_group: The ranks of `warm_up` and of users' own requests. A save keeps its own.
         timeout: The deadline for the same, and the longest that a user's function may run.
+        cpu_shm_mode: Accepted for Megatron's callers; a snapshot is always in shared memory.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class AsyncCallsQueue:
         *,
         process_group: ProcessGroup | None = None,
         timeout: float | timedelta | None = DEFAULT_TIMEOUT,
+        cpu_shm_mode: bool = False,
     ) -> None:
         self.persistent = persistent
         self._begin = partial(CollectiveCall, process_group, "asynchronous call", timeout)
@@ -63,6 +65,10 @@ class AsyncCallsQueue:
         self._lock = threading.RLock()
         self._has_several_ranks = False
         self._buffers: BufferPool | None = None  # Only if it takes the snapshots itself.
+
+    @classmethod
+    def warmup_persistent_caller(cls, rank: int, *args: Any, **kwargs: Any) -> None:
+        """Accepted for Megatron's callers. Each queue starts its own worker, in the background."""
 
     def warm_up(
         self,

@@ -64,6 +64,25 @@ class AsyncRequest(NamedTuple):
             self.async_fn.job.wait_staged()
 
 
+def _replace(request: AsyncRequest, /, **changes: Any) -> AsyncRequest:
+    # Megatron's queues make this copy for another process, where it would fail unheard or hang.
+    if changes.keys() == {"call_idx", "finalize_fns"}:
+        raise CheckpointingException(
+            "Megatron's queue cannot run a request of dist_ckpt. Schedule it on "
+            "dist_ckpt.AsyncCallsQueue, or call dist_ckpt.megatron.install() first"
+        )
+    return AsyncRequest(**request._asdict() | changes)
+
+
+# The body of a NamedTuple may not define it.
+AsyncRequest._replace = _replace  # type: ignore[method-assign, assignment]
+
+
+def is_ours(request: Any) -> bool:
+    """Also a save whose fields were copied into a request of another class."""
+    return isinstance(request, AsyncRequest) or isinstance(request.async_fn, _Ticket)
+
+
 def request_for(job: SaveJob) -> AsyncRequest:
     ticket = _Ticket(job)
     return AsyncRequest(ticket, (), [ticket.finalize])
@@ -85,6 +104,9 @@ class _Ticket:
 
     def finalize(self) -> None:
         self.job.finalize()
+        # Megatron-LM moves the finalizers to a later request. The next ones announce the save.
+        if self.job.error is not None:
+            raise CheckpointingException(f"Cannot announce {self.job.title}: {self.job.error}")
 
 
 def _drop(reference: weakref.ref[SaveJob]) -> None:

@@ -47,6 +47,8 @@ def save(
     sharded_strategy: SaveShardedStrategy | StrategyName | None = None,
     common_strategy: tuple[str, int] | None = None,
     preprocess_common_before_consistancy_check: Callable[[StateDict], Any] | None = None,
+    async_strategy: str | None = None,
+    verify_integrity: bool = False,
 ) -> AsyncRequest | None:
     """Save a sharded state dict, atomically and durably. All ranks must call it.
 
@@ -74,6 +76,9 @@ def save(
         common_strategy: Accepted for Megatron's callers; there is only ("torch", 1).
         preprocess_common_before_consistancy_check: Returns the part of the common state that
             must agree between ranks. It must not change its argument.
+        async_strategy: Accepted for Megatron's callers; it has no effect.
+        verify_integrity: Also write Megatron's list of SHA-256 digests. The first rank reads the
+            whole checkpoint again for it.
     """
     keywords = locals().copy()
     del keywords["sharded_state_dict"], keywords["checkpoint_dir"]
@@ -113,6 +118,7 @@ def start_save(
             asynchronous=bool(given.async_sharded_save),
             overlap_staging=bool(given.async_sharded_save and given.overlap_staging),
             keep_placeholders=bool(given.keep_placeholders),
+            with_manifest=bool(given.verify_integrity),
             max_in_flight=positive_int("max_in_flight", given.max_in_flight),
             **internal,
         )

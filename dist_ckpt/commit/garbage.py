@@ -20,6 +20,7 @@ from .record import (
     DCP_METADATA,
     DRAFT,
     INDEX,
+    INTEGRITY,
     MEGATRON_JSON,
     current_record,
     is_save_folder,
@@ -146,7 +147,7 @@ def delete_saves(store: Store, name: str) -> None:
     location = store.child(name)
     inside = location.list()
     # The commit record goes before the data, so that what a crash leaves counts as unfinished.
-    for file in (MEGATRON_JSON, DCP_METADATA, COMMON_PT):
+    for file in (MEGATRON_JSON, DCP_METADATA, COMMON_PT, INTEGRITY):
         if file in inside:
             location.delete_file(file)
     for folder in filter(is_save_folder, inside):

@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 DCP_METADATA = ".metadata"
 COMMON_PT = "common.pt"
 MEGATRON_JSON = "metadata.json"
+INTEGRITY = "integrity.json"  # Only on request, and no part of the commit.
 
 # Within a save's own folder, beside its copy of COMMON_PT.
 INDEX = "index"

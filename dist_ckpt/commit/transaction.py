@@ -44,6 +44,7 @@ class Transaction(ABC):
     ) -> None:
         self.folder = folder
         self.warnings: list[str] = []
+        self.rewritten: set[str] = set()  # Top files that are new, though a replaced save had them.
         self._store = store
         self._overwrite = overwrite
         self._metrics = metrics
@@ -121,7 +122,8 @@ class Transaction(ABC):
 
     def _obsolete_files(self, previous: Record | None) -> list[str]:
         """With those of the previous save, which may have died before it deleted them."""
-        return sorted({*self._record.replaces, *(previous.replaces if previous else ())})
+        replaced = {*self._record.replaces, *(previous.replaces if previous else ())}
+        return sorted(replaced - self.rewritten)
 
     def _readable_record(self, store: Store | None = None) -> Record | None:
         try:

@@ -20,6 +20,7 @@ from ..planning.transport import PackedLayout, pack_layout, unpack_layouts
 from ..planning.validation import merge_layouts
 from ..reporting import CheckpointStats, Stopwatch
 from ..serialization.decoding import Decoder
+from ..serialization.manifest import require_manifest
 from ..state.kinds import Path, key_of
 from ..state.leaves import StateDict
 from ..state.notes import is_part_of
@@ -51,6 +52,7 @@ class LoadOptions:
     memory_budget: int
     ranks_at_once: int | Literal["auto"] | None
     share_reads: bool
+    with_manifest: bool = False
     # Whether all ranks get the plain values that only the first rank had.
     keep_first: bool = True
 
@@ -147,13 +149,18 @@ class Load:
                 raise CheckpointingException(f"All ranks must pass the same {name}")
         find = partial(locate, self._guard.store, verify=self.options.verify)
         try:
-            return self._guard.run(find), where
+            located = self._guard.run(find)
         except CheckpointNotFoundError as error:
             for rank, (other, _) in enumerate(reports):
                 if other != where:
                     message = f"{error}. {_different_paths(where, rank, other)}"
                     raise CheckpointNotFoundError(message) from error
             raise
+        if self.options.with_manifest:
+            store = self._guard.store
+            folder = store.child(located.folder) if located.folder else store
+            self._guard.run(partial(require_manifest, folder))
+        return located, where
 
     def _open(self, located: CheckpointRef, first_location: str) -> None:
         guard, strategy = self._guard, self.options.strategy

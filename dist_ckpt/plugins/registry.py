@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 from typing import Any, Literal, overload
 
 from ..errors import CheckpointingException, abridge, describe
+from . import megatron
 from .reading import LoadShardedStrategy
 from .writing import SaveShardedStrategy
 
@@ -81,14 +82,17 @@ def get_default_strategy(
 
 def resolve_strategy(action: StrategyAction, given: object) -> Any:
     """The strategy that a `strategy=` argument stands for."""
+    given = megatron.unwrap(given)
     if isinstance(given, _BASES[action]):
         return given
+    if megatron.is_torch_dist(given, _BASES[action]):
+        return megatron.tuned_like(given, resolve_strategy(action, DEFAULT_BACKEND))
     name = (given,) if isinstance(given, str) else given
     if not isinstance(name, tuple | list) or list(map(type, name)) not in ([str], [str, int]):
         raise CheckpointingException(
             f"strategy must be a name, a (name, version) pair or a dist_ckpt."
-            f"{_BASES[action].__name__}, not {given!r}. In place of Megatron's strategies and "
-            "their fully parallel wrappers, pass none or one from dist_ckpt.strategies"
+            f"{_BASES[action].__name__}, not {given!r}. Of Megatron's strategies, only "
+            "torch_dist's and the fully parallel wrappers are accepted, and no subclass of them"
         )
     return get_default_strategy(action, *name)  # type: ignore[call-overload]
 

@@ -14,6 +14,7 @@ from ..commit.record import (
     COMMON_PT,
     DCP_METADATA,
     INDEX,
+    INTEGRITY,
     MEGATRON_JSON,
     OWNER_MEMBER,
     Format,
@@ -52,6 +53,7 @@ from ..serialization.limits import (
     parse_json,
     read_limited,
 )
+from ..serialization.manifest import check_manifest, digest
 from ..serialization.packing import (
     CRC_FOLLOWS_DATA,
     FIXED_MEMBERS,

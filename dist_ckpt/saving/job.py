@@ -51,9 +51,13 @@ class SaveJob(Job):
         self._lags: list[float] = []
         self._publisher = None
         if operation.rank == 0:
-            settings: dict[str, Any] = {"overwrite": options.overwrite, "metrics": options.metrics}
             self._publisher = Publisher(
-                prepared.guard, options.strategy, prepared.folder, **settings
+                prepared.guard,
+                options.strategy,
+                prepared.folder,
+                overwrite=options.overwrite,
+                metrics=options.metrics,
+                with_manifest=options.with_manifest,
             )
         self._is_indexed = self._is_superseded = False
         self._cleaner: threading.Thread | None = None
@@ -267,6 +271,7 @@ class SaveJob(Job):
                 job._is_superseded = True
         if self._options.on_commit:
             self._options.on_commit()
+        self._publisher.publish_manifest()
 
     @contextmanager
     def _noting_doubt(self) -> Iterator[None]:

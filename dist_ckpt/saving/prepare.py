@@ -45,6 +45,8 @@ class SaveOptions:
     keep_placeholders: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
     require_finite: bool = False
+    with_manifest: bool = False
+    unite: bool = True  # Whether to store the plain values that the first rank lacks.
     auto_commit: bool = False
     on_commit: Callable[[], object] | None = None  # On the first rank, on whichever thread commits.
     buffers: BufferPool | None = None
@@ -111,7 +113,14 @@ def prepare(
         if not (differs and own.summary):
             break
         warn = partial(_warn, operation, warnings) if own.options.validate else None
-        revisions = reconcile(operation, own.local, own.summary, warn, may_revise=not revisions)
+        revisions = reconcile(
+            operation,
+            own.local,
+            own.summary,
+            warn,
+            may_revise=not revisions,
+            unite=own.options.unite,
+        )
         if revisions is None:
             break
     plan = own.offers[plan_id] if plan_id else _plan_anew(operation, own)

@@ -7,17 +7,32 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from ..commit.choice import transaction_type
-from ..commit.record import DCP_METADATA, MEGATRON_JSON, Format, current_record
+from ..commit.record import (
+    CLAIM,
+    COMMON_PT,
+    DCP_METADATA,
+    DRAFT,
+    INTEGRITY,
+    MEGATRON_JSON,
+    Format,
+    current_record,
+)
 from ..commit.transaction import in_doubt
-from ..errors import CheckpointingException, CheckpointStorageError, CheckpointTimeoutError
+from ..errors import (
+    CheckpointingException,
+    CheckpointStorageError,
+    CheckpointTimeoutError,
+    public_type,
+)
 from ..loading.discover import Checkpoint, check_nothing_is_hidden, locate
 from ..planning.layout import TensorInfo
 from ..plugins.reading import ForeignReader
 from ..plugins.writing import SaveShardedStrategy, SaveSummary
 from ..reporting import log
+from ..serialization.manifest import file_digests, write_manifest
 from ..storage.guard import StallGuard
 from ..storage.prefetch import overlap_round_trips
-from ..storage.store import Checksum
+from ..storage.store import Checksum, walk
 from .rank_write import WriteReceipt
 
 
@@ -30,9 +45,11 @@ class Publisher:
         *,
         overwrite: bool,
         metrics: Mapping[str, float],
+        with_manifest: bool,
     ) -> None:
         self._guard = guard
         self._strategy = strategy
+        self._digests: dict[str, str] | None = {} if with_manifest else None
         kind = transaction_type(guard.store)
         self._transaction = kind(guard.store, folder, overwrite=overwrite, metrics=metrics)
         # A save may be dropped while it is being committed in the background.
@@ -50,11 +67,16 @@ class Publisher:
         self._guard.run(partial(overlap_round_trips, store, *steps))
 
     def prepare(self, tensors: Mapping[str, TensorInfo], written: Sequence[WriteReceipt]) -> None:
-        strategy, folder = self._strategy, self._transaction.folder
+        store, strategy, folder = self._guard.store, self._strategy, self._transaction.folder
         receipts = [receipt for receipt, _ in written]
-        summary = SaveSummary(self._guard.store.child(folder), folder, tensors, receipts)
+        summary = SaveSummary(store.child(folder), folder, tensors, receipts)
 
         def work() -> None:
+            if self._digests is not None:
+                # The top COMMON_PT is listed in place of the folder's, which may be deleted.
+                passing = tuple(f"{folder}/{name}" for name in (CLAIM, DRAFT, COMMON_PT))
+                data = [own for own in walk(store, folder) if not own.startswith(passing)]
+                self._digests = file_digests(store, data)
             self._transaction.prepare(
                 Format(strategy.backend, strategy.version),
                 strategy.build_index(summary),
@@ -73,6 +95,19 @@ class Publisher:
             except CheckpointTimeoutError as error:  # The call that hangs may be the commit.
                 doubt = in_doubt(self._guard.store.path())
                 raise CheckpointTimeoutError(f"{error}. {doubt}") from error
+
+    def publish_manifest(self) -> None:
+        """After the commit, since it lists the top files too."""
+        if (digests := self._digests) is None:
+            return
+        store, top = self._guard.store, (DCP_METADATA, COMMON_PT, MEGATRON_JSON)
+        self._transaction.rewritten.add(INTEGRITY)
+        try:
+            self._guard.run(lambda: write_manifest(store, digests | file_digests(store, top)))
+        except CheckpointingException as error:
+            raise public_type(error)(
+                f"The save is committed, but its {INTEGRITY} could not be written: {error}"
+            ) from error
 
     def clean_up(self) -> None:
         """Delete what the save replaced, or its own files if it was not committed."""

@@ -71,10 +71,12 @@ def reconcile(
     warn: Callable[[dict[str, list[int]]], object] | None,
     *,
     may_revise: bool,
+    unite: bool,
 ) -> Revisions | None:
     """Returns how to describe the state again, or None once the first rank has all of it.
 
-    `warn` is called on the first rank, with the ranks whose value differs, by key.
+    `warn` is called on the first rank, with the ranks whose value differs, by key. Without
+    `unite`, it adopts nothing, unless the ranks have objects whose state we describe ourselves.
     """
     recording = contents.recording
     added: Notes = defaultdict(dict)
@@ -85,11 +87,13 @@ def reconcile(
             return [Orders(own, [], [], [], False) for own in revisions]
         scopes = [own.scopes for own in summaries]
         found = Comparison([own.places for own in summaries], containers, scopes)
-        if warn and summary.values:
-            compared = [own.values or own.places for own in summaries]
-            warn(Comparison(compared, containers, scopes).differing)
-        elif warn:
-            warn(found.differing)
+        adopts = unite or any(own.notes or own.optimizers or own.scopes for own in summaries)
+        if warn:
+            outlines = [own.values or own.places for own in summaries]
+            compared = Comparison(outlines, containers, scopes) if summary.values else found
+            warn(compared.differing if adopts else compared.differing_or_added())
+        if not adopts:
+            return [Orders(None, [], [], [], False)] * len(summaries)
         if found.holders:
             added[HOLDERS] = {"size": operation.size, "ranks": found.holders}
         if owners := _owners(summaries):

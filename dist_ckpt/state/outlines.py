@@ -68,6 +68,10 @@ class Comparison:
                 self._containers[path].add(rank)
         self._walk((), dict(enumerate(outlines)), len(outlines))
 
+    def differing_or_added(self) -> dict[str, list[int]]:
+        added = {_name(path): [rank] for rank, paths in self.additions.items() for path in paths}
+        return added | self.differing
+
     def _walk(self, path: Path, nodes: dict[int, Outline], present: int) -> None:
         first_rank, first = next(iter(nodes.items()))
         if first.kind == _VALUE or any(node.kind != first.kind for node in nodes.values()):

@@ -12,6 +12,7 @@ from dist_ckpt.plugins.toolkit import (
     COMMON_PT,
     DCP_METADATA,
     DEFAULT_MEMORY_BUDGET,
+    INTEGRITY,
     MAX_LIST_GAPS,
     MAX_PICKLE_BYTES,
     MEGATRON_JSON,
@@ -28,6 +29,8 @@ from dist_ckpt.plugins.toolkit import (
     View,
     Wanted,
     abridge,
+    check_manifest,
+    digest,
     dtype_named,
     fill_from_memory,
     name_ranks,
@@ -38,7 +41,6 @@ from dist_ckpt.plugins.toolkit import (
     row_major_strides,
 )
 
-from .auditing import INTEGRITY, check_integrity, digest
 from .dcp_metadata import DcpMetadata, ForeignChunk, parse_metadata
 from .items import ItemReader, TensorItem, Values
 
@@ -146,7 +148,7 @@ class DcpReader(ForeignReader):
         checked: set[str] = set()
         self._items.find(stored, ReadJob([], [], True, DEFAULT_MEMORY_BUDGET), use)
         if store.size(INTEGRITY) is not None:
-            notes = check_integrity(store, self.files())
+            notes = check_manifest(store, self.files())
         else:
             notes = [
                 f"{abridge(self._metadata_files, 3)} has no checksum, as there is no {INTEGRITY}"
@@ -159,7 +161,7 @@ class DcpReader(ForeignReader):
         differing = {
             repr(key): None
             for (key, copy), first in outline.copies.items()
-            if digest(store, copy) != digest(store, first)
+            if digest(store, *copy[:3]) != digest(store, *first[:3])
         }
         if differing:
             notes.append(f"Ranks saved different {abridge(differing)}; the lowest rank's is read")

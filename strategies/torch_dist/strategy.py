@@ -41,6 +41,7 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         per_thread_copy_ahead: The most bytes of device or non-contiguous data that a thread
             stages at a time.
         spread_replicas: Whether copies of a shard share the writing.
+        cpu_shm_mode: Has no effect: a snapshot is always in shared memory.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         *,
         per_thread_copy_ahead: int = DEFAULT_COPY_AHEAD,
         spread_replicas: bool = True,
+        cpu_shm_mode: bool = False,
     ) -> None:
         if backend == BACKEND and version != VERSION:
             raise CheckpointingException(f"{BACKEND} has only version {VERSION}, not {version!r}")
@@ -93,10 +95,18 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
 class TorchDistLoadShardedStrategy(LoadShardedStrategy):
     """Reads our torch_dist checkpoints, Megatron's and DCP's, on `thread_count` threads.
 
-    By default there are as many as suit the store, which is 2 on a disk.
+    By default there are as many as suit the store, which is 2 on a disk. The other arguments
+    are Megatron's, and have no effect.
     """
 
-    def __init__(self, *, thread_count: int | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        thread_count: int | None = None,
+        cache_metadata: bool = False,
+        checkpoint_name: str | None = None,
+        stream_ckpt_dequant: bool = False,
+    ) -> None:
         super().__init__(BACKEND, VERSION)
         self.thread_count = _thread_count(thread_count)
 

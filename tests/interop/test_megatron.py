@@ -5,6 +5,7 @@ Functions that take `rank` run in the ranks, and only they import Megatron.
 
 import argparse
 import collections
+import copy
 import datetime
 import importlib.util
 import io
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 import dist_ckpt
-from dist_ckpt import CheckpointingException, ShardedTensor, StrictHandling
+from dist_ckpt import ShardedTensor, StrictHandling
 from tests.support.megatron_ranks import MegatronRanks, blank, exact, raw_bytes, values
 
 pytestmark = pytest.mark.skipif(
@@ -702,22 +703,64 @@ def test_megatron_reads_an_object_with_a_slash_in_its_key_only_if_not_strict(wor
     assert world.run(load_object_with_slash, path) == [["returned", "raised"]] * WORLD
 
 
-def save_with_megatrons_strategy(rank, path, wrapped):
-    from megatron.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
+def strategy_makers(name):
+    if name == OURS:
+        return dist_ckpt, dist_ckpt
+    from megatron.core.dist_checkpointing import serialization
     from megatron.core.dist_checkpointing.strategies import fully_parallel
 
-    strategy = get_default_save_sharded_strategy()
-    if wrapped:
-        strategy = fully_parallel.FullyParallelSaveStrategyWrapper(strategy, dist.group.WORLD)
-    dist_ckpt.save({"w": split(MEGATRON, "w", (4,), 0, rank)}, path, sharded_strategy=strategy)
+    return serialization, fully_parallel
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_megatrons_strategy_objects_are_refused_before_anything_is_written(world, path, wrapped):
-    assert "strategy" in world.fail(
-        CheckpointingException, save_with_megatrons_strategy, path, wrapped
-    )
-    assert not path.exists()
+def use_strategies_as_trainers_do(rank, path, inner, outer):
+    """Returns how many bytes this rank read."""
+    defaults, wrappers = strategy_makers(inner)[0], strategy_makers(outer)[1]
+    saver = copy.copy(defaults.get_default_save_sharded_strategy("torch_dist", 1))
+    saver.use_cached_ckpt_structure, saver.thread_count, saver.separation_hint = True, 3, "w"
+    saver = wrappers.FullyParallelSaveStrategyWrapper(saver, dist.group.WORLD, True)
+
+    def state(tensor):
+        return {
+            "w": library(MEGATRON).ShardedTensor.from_rank_offsets("w", tensor, replica_id=rank)
+        }
+
+    dist_ckpt.save(state(values("w", (2048, 1024))), path, saver, async_strategy="nvrx")
+    loader = defaults.get_default_load_sharded_strategy(str(path))
+    loader = wrappers.FullyParallelLoadStrategyWrapper(loader, dist.group.WORLD)
+    assert list(dist_ckpt.load_tensors_metadata(path, loader)) == ["w"]
+    stats = []
+    loaded = dist_ckpt.load(state(blank((2048, 1024))), path, loader, on_stats=stats.append)
+    assert exact(loaded["w"]) == exact(values("w", (2048, 1024)))
+    return stats[0].nbytes
+
+
+@pytest.mark.parametrize("inner", BOTH)
+@pytest.mark.parametrize("outer", BOTH)
+def test_strategies_and_wrappers_of_either_library_tune_our_calls(world, path, inner, outer):
+    read = world.run(use_strategies_as_trainers_do, path, inner, outer)
+    assert sum(read) == 2048 * 1024 * 4  # Once, and not by each replica.
+    assert len(list(path.glob("save-*/w__*.distcp"))) == WORLD
+    assert dist_ckpt.get_default_save_sharded_strategy().separation_hint is None
+
+
+def walk_nested_state(rank, name):
+    from megatron.core.dist_checkpointing import dict_utils, mapping
+
+    helpers, base = (dist_ckpt,) * 2 if name == OURS else (dict_utils, mapping)
+    leaf = mapping.ShardedObject("o", 1, (1,), (0,))
+    state = {"a": [leaf, 2, {}, [leaf], {"b": leaf, "c": (3,)}], "d": [], "e": {"f": 4}}
+    parts = [
+        helpers.extract_matching_values(state, lambda x: isinstance(x, base.ShardedBase), as_dicts)
+        for as_dicts in (False, True)
+    ]
+    found = [parts, [*helpers.nested_values(state)], helpers.dict_list_map_outplace(str, state)]
+    before = repr([found, state])
+    assert helpers.dict_list_map_inplace(type, state) is state
+    return before, repr(state)
+
+
+def test_our_helpers_walk_a_state_as_megatrons_do(world):
+    assert world.run(walk_nested_state, OURS) == world.run(walk_nested_state, MEGATRON)
 
 
 USE_WITHOUT_MEGATRON = """

@@ -27,7 +27,10 @@ from dist_ckpt.tools.cli import app
 
 STRATEGIES = ("fsspec", "safetensors", "torch_dist", "torch_save", "zarr")
 MODULES = [
-    *(f"dist_ckpt.{name}" for name in ("dist_checkpointing", "tools", "lightning", "testing")),
+    *(
+        f"dist_ckpt.{name}"
+        for name in ("dist_checkpointing", "tools", "lightning", "megatron", "testing")
+    ),
     *(f"dist_ckpt.strategies.{name}" for name in STRATEGIES),
     "dist_ckpt.dcp",
 ]

@@ -32,7 +32,7 @@ LAYERS = [
     *("compat", "subclasses", "memory"),
     *("planning", "distributed", "storage", "commit", "serialization", "state", "plugins"),
     *("adapters", "loading", "background", "saving", "api", "training", "dist_checkpointing"),
-    *("__init__", "testing", "lightning", "strategies", "dcp", "tools"),
+    *("__init__", "testing", "lightning", "megatron", "strategies", "dcp", "tools"),
 ]
 
 

@@ -66,10 +66,11 @@ def _import_megatron(rank, on_cpu):
 class MegatronRanks(Ranks):
     """A world of its own, so that Megatron's imports and shims reach no other test."""
 
-    def __init__(self, size, on_cpu=True):
+    def __init__(self, size, on_cpu=True, start=None):
+        """`start` is another function that imports Megatron, with its arguments."""
         super().__init__(size)
         try:
-            self.run(_import_megatron, on_cpu)
+            self.run(*start or (_import_megatron, on_cpu))
         except BaseException:
             self.close()
             raise
