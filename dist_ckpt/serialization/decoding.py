@@ -63,6 +63,7 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
     stack: list[Any]
     metastack: list[list[Any]]
     read: Callable[[int], bytes]
+    _most_levels = MAX_NESTING
 
     def __init__(
         self, data: bytes, storage_bytes: StorageBytes, inert: Collection[str] = ()
@@ -86,7 +87,7 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
             while opcode := self.read(1):
                 dispatch[opcode[0]](self)
         except vars(pickle)["_Stop"] as stop:
-            _check_nesting(stop.value)
+            _check_nesting(stop.value, self._most_levels)
             return stop.value
         raise EOFError("the pickle is cut short")
 
@@ -180,11 +181,11 @@ class _ValueUnpickler(pickle._Unpickler):  # Only the Python one lets us guard a
     }
 
 
-def _check_nesting(value: Any) -> None:
+def _check_nesting(value: Any, most_levels: int) -> None:
     """Whoever prints or copies a value recurses into it."""
     level = [value]
     seen: set[int] = set()
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(most_levels + 1):
         fresh = {id(x): x for x in level if isinstance(x, _NESTING) and id(x) not in seen}
         if not fresh:
             return
@@ -205,6 +206,8 @@ def unpickle(
 
 
 class _SkeletonUnpickler(_ValueUnpickler):
+    _most_levels = MAX_NESTING + 3  # A placeholder has levels that its value, a path say, lacks.
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         # Other classes may want real tensors for their state.
