@@ -104,9 +104,10 @@ def test_options_apply_to_plain_tensors(mixed, tmp_path):
 def test_tensors_whose_dotted_names_collide_all_travel(path, tmp_path):
     dist_ckpt.save({"a.b": torch.zeros(2), "a": {"b": torch.ones(2)}, "c": 1}, path)
     convert(path, tmp_path / "out", exclude="c")
-    convert(path, tmp_path / "out.pt")
-    for state in (dist_ckpt.load({}, tmp_path / "out"), torch.load(tmp_path / "out.pt")):
-        assert (state["a.b"].tolist(), state["a"]["b"].tolist()) == ([0, 0], [1, 1])
+    # We could not read such a torch.save file again.
+    assert "both have the key 'a.b'" in refused("convert", path, tmp_path / "out.pt")
+    state = dist_ckpt.load({}, tmp_path / "out")
+    assert (state["a.b"].tolist(), state["a"]["b"].tolist()) == ([0, 0], [1, 1])
     assert convert(path, tmp_path / "out.safetensors").tensors == 2
 
 

@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import typing
 from pathlib import Path
 
 import torch
@@ -102,7 +103,9 @@ def describe_names(wanted=()):
             name = f"{module.__name__}.{attribute}".removeprefix("dist_ckpt.")
             name = name.removeprefix("dist_checkpointing.")
             value = getattr(module, attribute)
-            if inspect.isclass(value):
+            if typing.get_origin(value):  # Another name for a type.
+                found[name] = {}
+            elif inspect.isclass(value):
                 found |= describe_class(name, value, wanted)
             else:
                 found[name] = {"parameters": parameters(value)} if callable(value) else {}
