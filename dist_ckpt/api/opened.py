@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..clock import DEFAULT_TIMEOUT
-from ..commit.record import COMMON_PT, DCP_METADATA, INDEX, MEGATRON_JSON, common_name
+from ..commit.record import DCP_METADATA, INDEX, MEGATRON_JSON, common_name, megatron_common
 from ..concurrency import run_parallel
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, find_cover_fault
@@ -115,7 +115,7 @@ class OpenCheckpoint:
                     DCP_METADATA: record.dcp_metadata.size,
                     **{
                         name: 0
-                        for name in (COMMON_PT, MEGATRON_JSON)
+                        for name in (megatron_common(record)[0], MEGATRON_JSON)
                         if self.store.size(name) is not None
                     },
                     **(inside or dict.fromkeys(walk(self.store, record.folder), 0)),

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from ..background.pending import pending
+from ..commit.record import COMMON_PT, INTEGRITY
 from ..distributed.groups import ALONE
 from ..errors import CheckpointingException
 from ..geometry import Box
@@ -19,6 +20,7 @@ from ..plugins.tensor_read import TensorRead
 from ..reporting import issue_warnings
 from ..serialization.decoding import Decoder
 from ..serialization.encoding import StoredObject
+from ..serialization.manifest import require_manifest
 from ..state.leaves import StreamedTensor
 from ..state.notes import without_keys
 from ..storage.guard import guard_location
@@ -65,8 +67,15 @@ def remove_sharded_tensors(
         guard.run(partial(reader.read, ReadJob([read], [], True, DEFAULT_MEMORY_BUDGET)))
         read.check_filled()
 
+    store = guard.store
+    if has_manifest := guard.run(lambda: store.size(INTEGRITY) is not None):
+        guard.run(partial(require_manifest, store))  # The new one must not vouch for damage.
     guard.run(partial(reader.read, ReadJob([], objects, True, DEFAULT_MEMORY_BUDGET)))
     record = checkpoint.located.record
+    # Megatron's own have no such file from 0.19 on.
+    as_item = (
+        bool(record.common_item) if record else guard.run(lambda: store.size(COMMON_PT) is None)
+    )
     rewrite(
         checkpoint_dir,
         resolve_save_strategy(checkpoint.located.format.backend),
@@ -78,6 +87,8 @@ def remove_sharded_tensors(
         objects={read.key: StoredObject(read.take()) for read in objects},
         common=guard.run(partial(checkpoint.read_common, Decoder(verify=True))),
         notes=without_keys(guard.run(lambda: checkpoint.notes), key_prefix),
+        common_as_item=as_item,
+        verify_integrity=has_manifest,
         metrics=record.metrics if record else None,
         validate_access_integrity=False,  # What was saved with gaps keeps them.
         process_group=ALONE,

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..plugins.writing import SaveShardedStrategy
+from ..runtime import runtime
 from ..state.leaves import ShardedObject, StateDict, StreamedTensor
 from ..state.notes import NOTES, Notes
 from ..storage.location import Location
-from .save import save
+from .save import start_save
 
 
 def rewrite(
@@ -21,6 +22,7 @@ def rewrite(
     objects: Mapping[str, Any],
     common: StateDict,
     notes: Notes,
+    common_as_item: bool = False,
     **options: Any,
 ) -> None:
     """`tensors` and `objects`, which go by unique key, are this rank's. `options` go to `save`."""
@@ -34,11 +36,13 @@ def rewrite(
         state[object()] = leaves  # No key of the common state can be the same.
     if notes:
         state[NOTES] = notes
-    save(
-        state,
-        location,
-        strategy,
-        keep_placeholders=True,
-        preprocess_common_before_consistancy_check=lambda _: {},  # All ranks read the same.
-        **options,
-    )
+    with runtime.uninterrupted():
+        start_save(
+            state,
+            location,
+            {"common_as_item": common_as_item},
+            strategy=strategy,
+            keep_placeholders=True,
+            preprocess_common_before_consistancy_check=lambda _: {},  # All ranks read the same.
+            **options,
+        )

@@ -29,6 +29,8 @@ INTEGRITY = "integrity.json"  # Only on request, and no part of the commit.
 # Within a save's own folder, beside its copy of COMMON_PT.
 INDEX = "index"
 CLAIM = "claim"
+# From 0.19 on, Megatron keeps the common state as this object, but prefers any COMMON_PT to it.
+COMMON_ITEM, COMMON_ITEM_FILE = "common_state/shard_0_1", "common-item.pt"
 DRAFT, UNDO = "draft-", "undo-"
 READY = f"{DRAFT}ready-"  # Prepared, but unlike a draft of DCP_METADATA never taken for a commit.
 # A member of the COMMON_PT archive that names the save it belongs to.
@@ -69,6 +71,7 @@ class Record:
     dcp_metadata: Checksum
     replaces: tuple[str, ...]  # Another writer's files, which this save made obsolete.
     metrics: Mapping[str, float] = field(default_factory=dict)
+    common_item: Checksum | None = None  # Of COMMON_ITEM_FILE. Then there is no top COMMON_PT.
 
 
 def new_folder_name() -> str:
@@ -91,7 +94,7 @@ def save_folders(store: Store) -> list[str]:
 
 def encode_record(record: Record) -> bytes:
     fields = vars(record) | record.format._asdict() | {"format": FORMAT_VERSION}
-    text = encode_json(fields)
+    text = encode_json({name: value for name, value in fields.items() if value is not None})
     return text + _FOOTER.pack(len(text), crc32(text), _MAGIC)
 
 
@@ -126,6 +129,8 @@ def _read_record(store: Store, name: str, size: int) -> Record | None:
                 f"up to {FORMAT_VERSION}; upgrade dist_ckpt"
             )
         check_fields(fields, _RECORD_FIELDS)
+        if (item := fields.get("common_item")) is not None:
+            check_fields(item, (int, int), "'common_item'")
         record = Record(
             Format(fields["backend"], fields["version"]),
             fields["folder"],
@@ -134,6 +139,7 @@ def _read_record(store: Store, name: str, size: int) -> Record | None:
             Checksum(*fields["dcp_metadata"]),
             tuple(map(checked_name, fields["replaces"])),
             {name: float(value) for name, value in fields["metrics"].items()},
+            item and Checksum(*item),
         )
         if not _FOLDER.fullmatch(record.folder) or any("/" in file for file in record.replaces):
             raise ValueError("its commit record names files outside the checkpoint")
@@ -170,6 +176,13 @@ def common_name(store: Store, record: Record) -> str:
     if record.common.size <= SMALL_COMMON_BYTES or store.size(own) is not None:
         return own
     return COMMON_PT if belongs_to(top_common(store), record) else own
+
+
+def megatron_common(record: Record) -> tuple[str, Checksum]:
+    """The file from which Megatron reads the record's common state, and what it must hold."""
+    if record.common_item:
+        return f"{record.folder}/{COMMON_ITEM_FILE}", record.common_item
+    return COMMON_PT, record.common
 
 
 def top_common(store: Store) -> Head | None:

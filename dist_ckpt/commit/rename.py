@@ -58,6 +58,8 @@ class RenameTransaction(Transaction):
     def _prepare(self, index: bytes, seal: Callable[[bool], bytes]) -> None:
         own = self._store.child(self.folder)
         metadata = seal(self._readable_record() is None)
+        if self._record.common_item:
+            own.delete_file(DRAFT + COMMON_PT)
         own.write_bytes(INDEX, index)
         own.write_bytes(DRAFT + MEGATRON_JSON, encode_marker(self._record.format))
         # Not as a draft yet, which counts as a commit where there is no DCP_METADATA.
@@ -91,7 +93,10 @@ class RenameTransaction(Transaction):
             # Megatron reads two files in turn. Without the marker it sees none, rather than a mix.
             self._store.delete(MEGATRON_JSON)
             for name in (DCP_METADATA, COMMON_PT, MEGATRON_JSON):
-                self._store.promote(self._own(DRAFT + name), name)
+                if name == COMMON_PT and self._record.common_item:
+                    self._store.delete_file(name)
+                else:
+                    self._store.promote(self._own(DRAFT + name), name)
         except CheckpointingException as error:
             self._roll_back(before, error)
             raise
@@ -104,7 +109,7 @@ class RenameTransaction(Transaction):
                 self._store.delete(name)
 
     def _remember_top_files(self, previous: Record | None) -> dict[str, _Content]:
-        copy = f"{previous.folder}/{COMMON_PT}" if previous else None
+        copy = f"{previous.folder}/{COMMON_PT}" if previous and not previous.common_item else None
         # A roll-back follows this order: the old record must not return before its COMMON_PT.
         return {
             COMMON_PT: copy if copy and holds(self._store, copy) else self._remember(COMMON_PT),
@@ -168,6 +173,8 @@ class RenameTransaction(Transaction):
         self._store.promote(self._own(UNDO + name), name)
 
     def _mend(self, current: Record) -> None:
-        if (source := common_name(self._store, current)) != COMMON_PT:
+        if current.common_item:
+            self._store.delete_file(COMMON_PT)
+        elif (source := common_name(self._store, current)) != COMMON_PT:
             self._put(COMMON_PT, source)
         self._put(MEGATRON_JSON, encode_marker(current.format))

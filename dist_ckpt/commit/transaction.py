@@ -23,6 +23,7 @@ from .garbage import Collector, FoldersInUse, delete_save
 from .record import (
     CLAIM,
     DCP_METADATA,
+    INTEGRITY,
     MEGATRON_JSON,
     Format,
     Record,
@@ -44,7 +45,6 @@ class Transaction(ABC):
     ) -> None:
         self.folder = folder
         self.warnings: list[str] = []
-        self.rewritten: set[str] = set()  # Top files that are new, though a replaced save had them.
         self._store = store
         self._overwrite = overwrite
         self._metrics = metrics
@@ -57,7 +57,9 @@ class Transaction(ABC):
     @property
     def has_replaced_files(self) -> bool:
         """Whether `clean_up` has another save's data to delete, which may take long."""
-        return self._is_published and bool(self._earlier or self._previous or self._record.replaces)
+        return self._is_published and bool(
+            self._earlier or self._previous or self._obsolete_files(None)
+        )
 
     @abstractmethod
     def claim(self) -> None:
@@ -70,13 +72,20 @@ class Transaction(ABC):
         common: Checksum,
         dcp_metadata: bytes,
         foreign_files: ForeignFiles,
+        *,
+        with_manifest: bool = False,
+        common_item: Checksum | None = None,
     ) -> None:
         """Write all that `publish` needs, once the data is durable. None of it is visible."""
         checksums = (Checksum.of([index]), common, Checksum.of([dcp_metadata]))
 
         def seal(is_foreign: bool) -> bytes:
             replaces = tuple(foreign_files()) if is_foreign else ()
-            self._record = Record(saved, self.folder, *checksums, replaces, self._metrics)
+            if with_manifest and INTEGRITY not in replaces:
+                replaces += (INTEGRITY,)  # This tells the next save that there is one to delete.
+            self._record = Record(
+                saved, self.folder, *checksums, replaces, self._metrics, common_item
+            )
             return dcp_metadata + encode_record(self._record)
 
         self._prepare(index, seal)
@@ -85,6 +94,9 @@ class Transaction(ABC):
         """Make the prepared save the checkpoint."""
         self._publish()
         self._is_published = True
+        # Not in the clean-up, which may come so late that the manifest is a later save's.
+        if any(own and INTEGRITY in own.replaces for own in (self._record, self._previous)):
+            self._garbage.clear(self._store.delete_file, [INTEGRITY])
         # Being current protects it from here on, and a later save may clean up before this one.
         self.end()
 
@@ -123,7 +135,7 @@ class Transaction(ABC):
     def _obsolete_files(self, previous: Record | None) -> list[str]:
         """With those of the previous save, which may have died before it deleted them."""
         replaced = {*self._record.replaces, *(previous.replaces if previous else ())}
-        return sorted(replaced - self.rewritten)
+        return sorted(replaced - {INTEGRITY})
 
     def _readable_record(self, store: Store | None = None) -> Record | None:
         try:

@@ -19,6 +19,7 @@ from ..commit.record import (
     common_name,
     current_record,
     is_save_folder,
+    megatron_common,
     read_marker,
 )
 from ..errors import (
@@ -183,7 +184,7 @@ def _fingerprint(store: Store, file: str = "") -> Checksum | None:
     return Checksum(size, Checksum.of(ends).crc)
 
 
-def _check_top_files(store: Store, record: Record) -> Records:
+def _check_top_files(store: Store, record: Record) -> Records | None:
     """We could do without these bytes, but Megatron and DCP would load whatever they are."""
     if (
         Checksum.of(read_pieces(store, DCP_METADATA, record.dcp_metadata.size))
@@ -192,31 +193,31 @@ def _check_top_files(store: Store, record: Record) -> Records:
         raise CheckpointCorruptError(
             f"{store.path(DCP_METADATA)} fails its checksum; verify=False loads without it"
         )
-    is_there = store.size(COMMON_PT) is not None
-    if not (is_there and (records := verified_records(store, COMMON_PT, record.common))):
+    name, checksum = megatron_common(record)
+    is_there = store.size(name) is not None
+    if not (is_there and (records := verified_records(store, name, checksum))):
         if not store.list(record.folder):
             raise CheckpointCorruptError(
                 f"{store.path(DCP_METADATA)} belongs to the save {record.folder}, which "
                 "is not there"
             )
         raise _damaged_top_common(store, record)
-    return records
+    return None if record.common_item else records
 
 
 def audit_top_common(store: Store, record: Record) -> None:
     """Opening a checkpoint passes over the large tensors in the copy that Megatron reads."""
-    if (
-        store.size(MEGATRON_JSON) is not None
-        and Checksum.of(read_pieces(store, COMMON_PT)) != record.common
-    ):
+    name, checksum = megatron_common(record)
+    if store.size(MEGATRON_JSON) is not None and Checksum.of(read_pieces(store, name)) != checksum:
         raise _damaged_top_common(store, record)
 
 
 def _damaged_top_common(store: Store, record: Record) -> CheckpointCorruptError:
     problem, own = "is missing or is not the file that was saved", f"{record.folder}/{COMMON_PT}"
-    has_spare = store.size(own) and Checksum.of(read_pieces(store, own)) == record.common
+    name, checksum = megatron_common(record)
+    has_spare = store.size(own) and Checksum.of(read_pieces(store, own)) == checksum
     way_out = f"copy {own} over it" if has_spare else "use another checkpoint"
-    return CheckpointCorruptError(f"{store.path(COMMON_PT)} {problem}; {way_out}")
+    return CheckpointCorruptError(f"{store.path(name)} {problem}; {way_out}")
 
 
 def _load_strategy(store: Store, found: Format, given: object) -> LoadShardedStrategy:

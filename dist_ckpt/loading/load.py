@@ -214,7 +214,10 @@ class Load:
         return shards
 
     def _memory_need(self) -> MemoryNeed:
-        common = self._guard.run(lambda: self._checkpoint.store.size(COMMON_PT)) or 0
+        store, record = self._checkpoint.store, self._checkpoint.located.record
+        common = (
+            record.common.size if record else self._guard.run(lambda: store.size(COMMON_PT) or 0)
+        )
         transient = self.options.memory_budget + _COMMON_STATE_COPIES * common
         return MemoryNeed(host_name(), free_memory(), transient, self._loader.bytes_to_allocate())
 

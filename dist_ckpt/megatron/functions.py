@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from .. import dist_checkpointing as api
@@ -40,8 +40,11 @@ ARGUMENTS = {
 }
 
 
-def replacement(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
-    signature, ours = inspect.signature(stock), _save if name == "save" else getattr(api, name)
+def replacement(
+    name: str, stock: Callable[..., Any], release: tuple[int, ...]
+) -> Callable[..., Any]:
+    signature = inspect.signature(stock)
+    ours = partial(_save, release) if name == "save" else getattr(api, name)
     # 0.13 has none, and loads straight into FP8 tensors.
     dequantize = getattr(sys.modules[stock.__module__], "force_all_tensors_to_non_fp8", None)
 
@@ -60,10 +63,14 @@ def replacement(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     return replaced
 
 
-def _save(sharded_state_dict: Any, checkpoint_dir: Any, **options: Any) -> api.AsyncRequest | None:
+def _save(
+    release: tuple[int, ...], sharded_state_dict: Any, checkpoint_dir: Any, **options: Any
+) -> api.AsyncRequest | None:
     """Megatron's common state is the first rank's alone, and its loaders count on that."""
+    # If such a release later saved over a `common.pt`, it would go on reading that file.
+    internal = {"unite": False, "common_as_item": release >= (0, 19)}
     with runtime.uninterrupted():
-        job = start_save(sharded_state_dict, checkpoint_dir, {"unite": False}, **options)
+        job = start_save(sharded_state_dict, checkpoint_dir, internal, **options)
         return request_for(job) if options["async_sharded_save"] else None
 
 

@@ -38,8 +38,9 @@ def install() -> None:
     if issubclass(CheckpointingException, their_error):
         return
     release = importlib.import_module("megatron.core.package_info").__version__
+    number = tuple(map(int, re.findall(r"\d+", release)[:2]))
     queue_classes = _queue_classes()
-    if problems := _problems(release, serialization, queue_classes):
+    if problems := _problems(number, serialization, queue_classes):
         raise CheckpointingException(
             f"dist_ckpt {__version__} does not understand megatron-core {release}: "
             f"{'; '.join(problems)}. Upgrade the older of the two, or run without "
@@ -48,7 +49,7 @@ def install() -> None:
     # This reaches errors from every source: functions, queues, requests and finalizers.
     CheckpointingException.__bases__ = (their_error,)
     stock = {name: getattr(serialization, name) for name in functions.ARGUMENTS}
-    _rebind({id(own): functions.replacement(name, own) for name, own in stock.items()})
+    _rebind({id(own): functions.replacement(name, own, number) for name, own in stock.items()})
     for queue_class in queue_classes:
         queues.extend(queue_class)
     # A warning, since nothing less is shown before a trainer has set up its logging.
@@ -64,8 +65,10 @@ def _queue_classes() -> list[type]:
     return classes
 
 
-def _problems(release: str, serialization: object, queue_classes: list[type]) -> list[str]:
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST:
+def _problems(
+    release: tuple[int, ...], serialization: object, queue_classes: list[type]
+) -> list[str]:
+    if release < OLDEST:
         return ["the oldest that it serves is {}.{}".format(*OLDEST)]
     problems = []
     for name, known in functions.ARGUMENTS.items():

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from .. import clock
 from ..commit.record import (
+    COMMON_ITEM,
+    COMMON_ITEM_FILE,
     COMMON_PT,
     DCP_METADATA,
     INDEX,

@@ -65,6 +65,7 @@ class SaveSummary:
     folder: str  # Its name within the checkpoint.
     tensors: Mapping[str, TensorInfo]  # Empty tensors too, which have no chunks.
     receipts: Sequence[Any]  # What `write` returned, by rank.
+    common_item_bytes: int = 0  # The size of the folder's `common-item.pt`, if it has one.
 
 
 class SaveShardedStrategy(ABC):

@@ -58,6 +58,7 @@ class SaveJob(Job):
                 overwrite=options.overwrite,
                 metrics=options.metrics,
                 with_manifest=options.with_manifest,
+                common_as_item=options.common_as_item,
             )
         self._is_indexed = self._is_superseded = False
         self._cleaner: threading.Thread | None = None

@@ -46,6 +46,7 @@ class SaveOptions:
     metrics: Mapping[str, float] = field(default_factory=dict)
     require_finite: bool = False
     with_manifest: bool = False
+    common_as_item: bool = False  # As Megatron stores the common state from 0.19 on.
     unite: bool = True  # Whether to store the plain values that the first rank lacks.
     auto_commit: bool = False
     on_commit: Callable[[], object] | None = None  # On the first rank, on whichever thread commits.

@@ -9,6 +9,7 @@ from functools import partial
 from ..commit.choice import transaction_type
 from ..commit.record import (
     CLAIM,
+    COMMON_ITEM_FILE,
     COMMON_PT,
     DCP_METADATA,
     DRAFT,
@@ -29,10 +30,12 @@ from ..planning.layout import TensorInfo
 from ..plugins.reading import ForeignReader
 from ..plugins.writing import SaveShardedStrategy, SaveSummary
 from ..reporting import log
+from ..serialization.decoding import Decoder
+from ..serialization.encoding import encode_as_loaded
 from ..serialization.manifest import file_digests, write_manifest
 from ..storage.guard import StallGuard
 from ..storage.prefetch import overlap_round_trips
-from ..storage.store import Checksum, walk
+from ..storage.store import Checksum, Store, open_range, walk
 from .rank_write import WriteReceipt
 
 
@@ -46,10 +49,13 @@ class Publisher:
         overwrite: bool,
         metrics: Mapping[str, float],
         with_manifest: bool,
+        common_as_item: bool,
     ) -> None:
         self._guard = guard
         self._strategy = strategy
         self._digests: dict[str, str] | None = {} if with_manifest else None
+        # In a bucket, a late deletion of the top COMMON_PT could take a later save's only copy.
+        self._has_item = common_as_item and not guard.store.has_atomic_put
         kind = transaction_type(guard.store)
         self._transaction = kind(guard.store, folder, overwrite=overwrite, metrics=metrics)
         # A save may be dropped while it is being committed in the background.
@@ -69,9 +75,11 @@ class Publisher:
     def prepare(self, tensors: Mapping[str, TensorInfo], written: Sequence[WriteReceipt]) -> None:
         store, strategy, folder = self._guard.store, self._strategy, self._transaction.folder
         receipts = [receipt for receipt, _ in written]
-        summary = SaveSummary(store.child(folder), folder, tensors, receipts)
+        own_files = store.child(folder)
 
         def work() -> None:
+            item = _write_common_item(own_files) if self._has_item else None
+            summary = SaveSummary(own_files, folder, tensors, receipts, item.size if item else 0)
             if self._digests is not None:
                 # The top COMMON_PT is listed in place of the folder's, which may be deleted.
                 passing = tuple(f"{folder}/{name}" for name in (CLAIM, DRAFT, COMMON_PT))
@@ -83,6 +91,8 @@ class Publisher:
                 next(common for _, common in written if isinstance(common, Checksum)),
                 strategy.build_dcp_metadata(summary),
                 self._foreign_files,
+                with_manifest=self._digests is not None,
+                common_item=item,
             )
 
         with self._lock:
@@ -100,8 +110,8 @@ class Publisher:
         """After the commit, since it lists the top files too."""
         if (digests := self._digests) is None:
             return
-        store, top = self._guard.store, (DCP_METADATA, COMMON_PT, MEGATRON_JSON)
-        self._transaction.rewritten.add(INTEGRITY)
+        store = self._guard.store
+        top = [DCP_METADATA, MEGATRON_JSON, *([] if self._has_item else [COMMON_PT])]
         try:
             self._guard.run(lambda: write_manifest(store, digests | file_digests(store, top)))
         except CheckpointingException as error:
@@ -137,3 +147,11 @@ class Publisher:
         finally:
             self._guard.explain_damage = None  # This save is about to replace it.
         return sorted(reader.data_files()) if isinstance(reader, ForeignReader) else []
+
+
+def _write_common_item(folder: Store) -> Checksum:
+    """From the saved file, since the trainer may have changed the common state by now."""
+    common = Decoder(verify=True).decode(open_range(folder, COMMON_PT), folder.path(COMMON_PT))
+    archive = b"".join(encode_as_loaded([common]).archive())
+    folder.write_bytes(COMMON_ITEM_FILE, archive)
+    return Checksum.of([archive])

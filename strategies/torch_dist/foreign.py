@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dist_ckpt.plugins.toolkit import (
+    COMMON_ITEM,
     COMMON_PT,
     DCP_METADATA,
     DEFAULT_MEMORY_BUDGET,
@@ -44,7 +45,6 @@ from dist_ckpt.plugins.toolkit import (
 from .dcp_metadata import DcpMetadata, ForeignChunk, parse_metadata
 from .items import ItemReader, TensorItem, Values
 
-_COMMON_ITEM = "common_state/shard_0_1"  # Where Megatron keeps the common state from 0.19 on.
 _RANKS_FILE = re.compile(r"__(\d+)(?:(\.metadata)|_\d+\.distcp)")
 
 
@@ -57,7 +57,7 @@ class DcpReader(ForeignReader):
         self._metadata_files = _metadata_files(store)
         self._outline = outline = _read_metadata(store, self._metadata_files, rank)
         self._boxes = {key: [c.box for c in chunks] for key, chunks in outline.chunks.items()}
-        names = [name for name in outline.byte_items if name != _COMMON_ITEM]
+        names = [name for name in outline.byte_items if name != COMMON_ITEM]
         items = (
             (key, chunk.place, chunk.item, dtype_named(outline.tensors[key].dtype))
             for key, chunks in outline.chunks.items()
@@ -79,12 +79,12 @@ class DcpReader(ForeignReader):
         optional = [
             n for n in (COMMON_PT, MEGATRON_JSON, INTEGRITY) if self._store.size(n) is not None
         ]
-        if self._is_marked and _COMMON_ITEM not in self._outline.byte_items:
+        if self._is_marked and COMMON_ITEM not in self._outline.byte_items:
             optional.append(COMMON_PT)
         return {**dict.fromkeys([*self._metadata_files, *optional], 0), **self._outline.files}
 
     def can_be_rewritten(self) -> bool:
-        is_megatrons = self._has_own_common_file() or _COMMON_ITEM in self._outline.byte_items
+        is_megatrons = self._has_own_common_file() or COMMON_ITEM in self._outline.byte_items
         return is_megatrons and self._is_marked
 
     def data_files(self) -> Collection[str]:
@@ -119,12 +119,12 @@ class DcpReader(ForeignReader):
         items = self._outline.byte_items
         if self._has_own_common_file():
             common = decoder.decode(open_range(self._store, COMMON_PT), self._store.path(COMMON_PT))
-        elif _COMMON_ITEM in items:
-            with parsing(self._items.describe(_COMMON_ITEM, items[_COMMON_ITEM])):
-                [[common]] = self._decode_items([_COMMON_ITEM], decoder)
+        elif COMMON_ITEM in items:
+            with parsing(self._items.describe(COMMON_ITEM, items[COMMON_ITEM])):
+                [[common]] = self._decode_items([COMMON_ITEM], decoder)
         elif self._is_marked and self._store.size(COMMON_PT) is None:
             raise CheckpointCorruptError(f"{self._store.path(COMMON_PT)} is missing")
-        plain = [key for key in items if key not in self.object_keys and key != _COMMON_ITEM]
+        plain = [key for key in items if key not in self.object_keys and key != COMMON_ITEM]
         paths = [self._outline.paths.get(key, (key,)) for key in plain]
         with parsing(self._store.path(self._metadata_files[0])):
             _set_nested(common, zip(paths, self._decode_items(plain, decoder), strict=True))
@@ -168,14 +168,14 @@ class DcpReader(ForeignReader):
         return notes
 
     def _has_own_common_file(self) -> bool:
-        """A writer that keeps no such file leaves ours behind when it overwrites our save."""
+        """A writer that keeps no such file leaves behind that of the save which it overwrites."""
         if self._store.size(COMMON_PT) is None:
             return False
         with parsing(self._store.path(COMMON_PT)):
             archive = Archive(open_range(self._store, COMMON_PT), verify=True)
             folder = archive.read(OWNER_MEMBER).decode() if OWNER_MEMBER in archive else None
         if folder is None:
-            return True
+            return COMMON_ITEM not in self._outline.byte_items
         if not self._outline.files:
             return self._outline.save_id == folder
         return all(name.startswith(f"{folder}/") for name in self._outline.files)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 
 from dist_ckpt.plugins.toolkit import (
+    COMMON_ITEM,
+    COMMON_ITEM_FILE,
     DCP_METADATA,
     DEFAULT_COPY_AHEAD,
     CheckpointingException,
@@ -21,7 +23,7 @@ from dist_ckpt.plugins.toolkit import (
 )
 
 from .dcp_pickle import encode_dcp_metadata
-from .index import DataFile, encode_index
+from .index import DataFile, Item, encode_index
 from .writer import write_data_file
 
 BACKEND, VERSION = "torch_dist", 1
@@ -89,7 +91,11 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         return encode_index(summary.tensors, _all_files(summary))
 
     def build_dcp_metadata(self, summary: SaveSummary) -> bytes:
-        return encode_dcp_metadata(summary.folder, summary.tensors, _all_files(summary))
+        files = _all_files(summary)
+        if size := summary.common_item_bytes:
+            item = Item(COMMON_ITEM, None, 0, size, 0, 0)
+            files.append(DataFile(COMMON_ITEM_FILE, size, [item], b""))
+        return encode_dcp_metadata(summary.folder, summary.tensors, files)
 
 
 class TorchDistLoadShardedStrategy(LoadShardedStrategy):

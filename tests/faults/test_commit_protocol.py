@@ -122,6 +122,7 @@ class Process(ChildStore):
 class Save:
     process: Process
     padding: int = 0
+    as_item: bool = False  # Then there is no top common.pt.
     folder: str = field(default_factory=new_folder_name)
     may_be_displaced: bool = False
 
@@ -152,7 +153,10 @@ class Save:
 
     def prepare(self):
         index, metadata = self.content("index"), self.content("metadata")
-        self.transaction.prepare(Format("toy", 1), index, self.common, metadata, list)
+        item = self.common if self.as_item else None
+        self.transaction.prepare(
+            Format("toy", 1), index, self.common, metadata, list, common_item=item
+        )
 
     def publish(self):
         self.transaction.publish()
@@ -180,9 +184,15 @@ class Location(RuleBasedStateMachine):
         self.saves, self.published = [], None
 
     @precondition(lambda self: len(self.saves) < 4)
-    @rule(process=st.integers(0, 1), padding=st.sampled_from([0, LARGE]), steps=st.integers(1, 4))
-    def begin(self, process, padding, steps):
-        self.saves.append(save := Save(self.processes[process], padding))
+    @rule(
+        process=st.integers(0, 1),
+        padding=st.sampled_from([0, LARGE]),
+        as_item=st.booleans(),
+        steps=st.integers(1, 4),
+    )
+    def begin(self, process, padding, as_item, steps):
+        as_item = as_item and not self.store.has_atomic_put
+        self.saves.append(save := Save(self.processes[process], padding, as_item))
         for _ in range(steps):
             self.take_step(save)
 
@@ -229,7 +239,8 @@ class Location(RuleBasedStateMachine):
         else:
             if step == "publish":
                 self.published = save
-                assert self.store.read_bytes("common.pt") == save.content("common")
+                top = self.store.size("common.pt") and self.store.read_bytes("common.pt")
+                assert top == (None if save.as_item else save.content("common"))
                 assert self.store.size("metadata.json")
         assert not save.transaction.warnings
         if not save.steps:
@@ -302,6 +313,24 @@ def test_a_late_clean_up_spares_the_save_that_a_failing_commit_restores(path):
     with pytest.raises(CheckpointStorageError, match="full"):
         third.advance()
     assert_holds(process, second)
+
+
+@pytest.mark.parametrize("as_item", [False, True])
+def test_a_failed_commit_restores_the_top_common_file_or_its_absence(path, as_item):
+    process = Process(LocalStore(path))
+    (first := Save(process, as_item=as_item)).advance(5)
+    before = {file.name: file.read_bytes() for file in path.iterdir() if file.is_file()}
+
+    def promote(draft, name):
+        if draft.endswith("draft-metadata.json"):
+            raise CheckpointStorageError("the disk is full")
+        Process.promote(process, draft, name)
+
+    process.promote = promote
+    with pytest.raises(CheckpointStorageError, match="full"):
+        Save(process, as_item=not as_item).advance(4)
+    assert_holds(process, first)
+    assert {file.name: file.read_bytes() for file in path.iterdir() if file.is_file()} == before
 
 
 def test_a_failed_first_commit_is_invisible_before_its_clean_up(path):

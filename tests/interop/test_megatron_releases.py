@@ -206,13 +206,60 @@ def test_megatron_verifies_our_manifest_and_we_its(ours, stock, path):
             assert reader.run(load, path, verify_integrity=True) == expected(step)
     listed = json.loads((path / "integrity.json").read_text())["files"]
     files = [str(file.relative_to(path)) for file in path.glob("*/*.distcp")]
-    assert files and {*files, ".metadata", "common.pt", "metadata.json"} <= listed.keys()
+    assert files and {*files, ".metadata", "metadata.json"} <= listed.keys()
+    assert any(name.endswith(("common.pt", "common-item.pt")) for name in listed)
     with open(path / files[0], "ab") as file:
         file.write(b"!")
     for reader in (stock, ours):
         assert files[0] in reader.run(error_of, load, path, verify_integrity=True)[0]
     (path / "integrity.json").unlink()
     assert "not found" in ours.run(error_of, load, path, verify_integrity=True)[0]
+
+
+@only_in(17)
+@pytest.mark.parametrize("first_is_ours", [False, True])
+def test_no_manifest_outlives_its_files(ours, stock, path, first_is_ours):
+    first = ours if first_is_ours else stock
+    first.run(save, path, verify_integrity=True)
+    dist_ckpt.remove_sharded_tensors(path, "optimizer")
+    assert stock.run(load_without_the_optimizer, path) == [{"step": 0}] * 2
+    first.run(save, path, verify_integrity=True)
+    ours.run(save, path, 1)
+    assert not (path / "integrity.json").exists()
+
+
+def load_without_the_optimizer(rank, path):
+    return megatron().load({}, str(path), verify_integrity=True)
+
+
+@pytest.mark.parametrize("shrunk", [False, True])
+def test_megatron_loads_what_it_saved_over_our_checkpoint(ours, stock, path, shrunk):
+    dist_ckpt.save({"step": -1}, path)
+    ours.run(save, path, 1)
+    assert stock.run(load, path, strict="raise_all") == expected(1)
+    run("verify", path)
+    if shrunk:
+        dist_ckpt.remove_sharded_tensors(path, "optimizer")
+    stock.run(save, path, 2)
+    for reader in (stock, ours):
+        assert reader.run(load, path) == expected(2)
+
+
+@only_in(19)
+def test_we_pass_over_a_common_file_that_megatron_has_left_behind(ours, stock, tmp_path):
+    torch.save({"step": -1}, tmp_path / "common.pt")
+    stock.run(save, tmp_path, 2)
+    assert ours.run(load, tmp_path) == expected(2)
+
+
+@only_in(19)
+def test_damage_to_the_common_state_that_megatron_reads_is_found(ours, path):
+    ours.run(save, path)
+    [file] = path.glob("save-*/common-item.pt")
+    file.write_bytes(file.read_bytes().replace(b"step", b"stop"))
+    with pytest.raises(dist_ckpt.CheckpointCorruptError, match=r"common-item\.pt"):
+        dist_ckpt.load_common_state_dict(path)
+    assert dist_ckpt.load({}, path, verify=False) == {"step": 0}
 
 
 def error_of(rank, function, *args, **kwargs):
