@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -133,25 +133,50 @@ def split_by_volume(box: Box, limit: int) -> Iterator[Box]:
 
 
 class BoxIndex:
-    """Finds the boxes of one tensor that meet a given box."""
-
-    _FEW = 8  # Up to here a loop beats numpy's overhead.
+    """Finds the boxes of one tensor that meet a given box, in about logarithmic time."""
 
     def __init__(self, boxes: Sequence[Box]) -> None:
         self._boxes = boxes
-        if len(boxes) > self._FEW:
-            self._low = np.array([box.offsets for box in boxes], np.int64)
-            self._high = self._low + np.array([box.sizes for box in boxes], np.int64)
+        self._root = None
+        if len(boxes) > _Cluster.FEW:
+            low = np.array([box.offsets for box in boxes], np.int64)
+            high = low + np.array([box.sizes for box in boxes], np.int64)
+            self._root = _Cluster(np.arange(len(boxes)), low, high)
 
     def meeting(self, box: Box) -> list[tuple[int, Box]]:
         """The position of each box that meets `box`, with the intersection."""
-        candidates: Sequence[int] = range(len(self._boxes))
-        if len(self._boxes) > self._FEW:
-            low = np.array(box.offsets, np.int64)
-            near = (self._low < low + np.array(box.sizes, np.int64)) & (self._high > low)
-            candidates = np.flatnonzero(near.all(axis=1)).tolist()
-        shared = ((position, self._boxes[position].intersect(box)) for position in candidates)
+        near = sorted(self._root.near(box)) if self._root else range(len(self._boxes))
+        shared = ((position, self._boxes[position].intersect(box)) for position in near)
         return [(position, region) for position, region in shared if region is not None]
+
+
+class _Cluster:
+    """Neighbouring boxes and their bounds. It is halved when a search first enters it."""
+
+    FEW = 8  # Up to here a loop beats numpy's overhead.
+
+    def __init__(self, positions: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        """`low` and `high` are the corners of all boxes."""
+        self._positions, self._low, self._high = positions, low, high
+        ends = low[positions].min(axis=0).tolist(), high[positions].max(axis=0).tolist()
+        self._bounds = list(zip(*ends, strict=True))
+
+    def near(self, box: Box) -> list[int]:
+        for (low, high), start, size in zip(self._bounds, *box, strict=True):
+            if start >= high or start + size <= low:
+                return []
+        if len(self._positions) <= self.FEW or not self._bounds:
+            return list(self._positions.tolist())
+        first, second = self._halves
+        return first.near(box) + second.near(box)
+
+    @cached_property
+    def _halves(self) -> list[_Cluster]:
+        low, high = self._low[self._positions], self._high[self._positions]
+        boxes_in_a_row = np.ptp(low, axis=0) / np.maximum((high - low).mean(axis=0), 1)
+        order = np.argsort(low[:, boxes_in_a_row.argmax()], kind="stable")
+        halves = np.array_split(self._positions[order], 2)
+        return [_Cluster(half, self._low, self._high) for half in halves]
 
 
 class CoverFault(NamedTuple):
@@ -198,7 +223,7 @@ def _first_miscounted_point(region: Box, boxes: Sequence[Box]) -> Shape | None:
 
 
 def find_overlap(boxes: Sequence[Box]) -> CoverFault | None:
-    """Check that no two boxes meet. Quadratic, so for boxes that leave holes only."""
+    """Check that no two boxes meet. It is slower than the check of a cover."""
     index = BoxIndex(boxes)
     for position, box in enumerate(boxes):
         for other, region in index.meeting(box):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from torch.distributed import ProcessGroup
 
 from dist_ckpt import Box, CheckpointingException, CheckpointLayoutError
+from dist_ckpt.geometry import cut
 from dist_ckpt.storage.location import Location, StorageOptions
 
 from .conversion import format_argument
@@ -46,15 +46,25 @@ class _Cuts(NamedTuple):
     shape: tuple[int, ...]
     names: tuple[tuple[str, ...], ...]
 
-    def spans(self, sizes: Mapping[str, int]) -> list[list[tuple[int, int]]]:
-        """The start and length of each part of each axis. The last may be short or empty."""
-        axes = []
+    def lengths(self, sizes: Mapping[str, int]) -> Iterator[np.ndarray]:
+        """Of each axis, every rank's part, as torch.chunk cuts. They broadcast to the mesh."""
+        coordinates = dict(zip(sizes, np.indices(tuple(sizes.values()), sparse=True), strict=True))
         for length, names in zip(self.shape, self.names, strict=True):
-            spans = [(0, length)]
+            lengths = np.array(length, np.int64)
+            for name in names:
+                step = -(-lengths // sizes[name])
+                lengths = np.clip(lengths - coordinates[name] * step, 0, step)
+            yield lengths
+
+    def boxes(self, sizes: Mapping[str, int]) -> list[Box]:
+        """The parts that are not empty."""
+        boxes = [] if 0 in self.shape else [Box.whole(self.shape)]
+        for axis, names in enumerate(self.names):
             for count in (sizes[name] for name in names):
-                spans = [part for span in spans for part in _chunk(*span, count)]
-            axes.append(spans)
-        return axes
+                boxes = [
+                    own for box in boxes for own in cut(box, axis, -(-box.sizes[axis] // count))
+                ]
+        return boxes
 
 
 def reshard(
@@ -101,9 +111,12 @@ def reshard(
 
     with call_on(source, storage, process_group, "reshard") as (call, resolved, notes):
         wanted, contents, plan, place = on_each(call, "opening the checkpoint", prepare)
-        spans = {cuts: cuts.spans(wanted.sizes) for cuts in set(plan.values())}
-        filled = {c: [[s for s in axis if s[1]] for axis in axes] for c, axes in spans.items()}
-        chunks = sum(prod(map(len, filled[cuts])) for cuts in plan.values())
+        counts, irregular = {}, set()
+        for cuts in set(plan.values()):
+            lengths = list(cuts.lengths(wanted.sizes))
+            counts[cuts] = prod(int(np.count_nonzero(own)) for own in lengths)
+            irregular |= {cuts for own in lengths if np.ptp(own)}
+        chunks = sum(counts[cuts] for cuts in plan.values())
         if chunks > MAX_CHUNKS:
             raise CheckpointLayoutError(
                 f"{wanted.origin}: that makes {chunks:,} chunks, and the limit is {MAX_CHUNKS:,}"
@@ -112,7 +125,7 @@ def reshard(
         if place is not None and dry_run:
             from_first(call, "checking the destination", lambda: check_destination(contents, place))
         elif place is not None:
-            boxes = {cuts: list(map(_box, product(*axes))) for cuts, axes in filled.items()}
+            boxes = {cuts: cuts.boxes(wanted.sizes) for cuts in counts}
             left_out = write_sharded(
                 contents,
                 lambda key: boxes[plan[key]],
@@ -130,7 +143,6 @@ def reshard(
         )
     if plain := contents.source.plain:
         notes.append(f"Plain tensors stay whole, in the common state: {some_of(plain, 3)}")
-    irregular = {c for c, axes in spans.items() if any(a[0][1] != a[-1][1] for a in axes)}
     if uneven := [key for key, cuts in plan.items() if cuts in irregular]:
         notes.append(f"Cut unevenly, as torch.chunk does: {some_of(uneven, 3)}")
     rank_bytes = _rank_bytes(wanted.sizes, plan, contents.source)
@@ -157,28 +169,11 @@ def _plan(layout: Layout, source: Source, *, lenient: bool) -> dict[str, _Cuts]:
     return plan
 
 
-def _chunk(start: int, length: int, count: int) -> list[tuple[int, int]]:
-    step = -(-length // count)
-    return [(start + n * step, max(0, min(step, length - n * step))) for n in range(count)]
-
-
-def _box(spans: tuple[tuple[int, int], ...]) -> Box:
-    return Box(tuple(start for start, _ in spans), tuple(length for _, length in spans))
-
-
 def _rank_bytes(sizes: dict[str, int], plan: Mapping[str, _Cuts], source: Source) -> list[int]:
     itemsizes = Counter[_Cuts]()
     for key, cuts in plan.items():
         itemsizes[cuts] += source.dtypes[key].itemsize
-    mesh = tuple(sizes.values())
-    coordinates = dict(zip(sizes, np.indices(mesh, sparse=True), strict=True))
-    total = np.zeros(mesh, np.int64)
+    total = np.zeros(tuple(sizes.values()), np.int64)
     for cuts, itemsize in itemsizes.items():
-        nbytes: Any = itemsize
-        for names, spans in zip(cuts.names, cuts.spans(sizes), strict=True):
-            part: Any = 0
-            for name in names:
-                part = part * sizes[name] + coordinates[name]
-            nbytes = nbytes * np.array([length for _, length in spans], np.int64)[part]
-        total += nbytes
-    return [int(nbytes) for nbytes in total.flat]
+        total += prod(cuts.lengths(sizes), start=np.array(itemsize))
+    return list(total.ravel().tolist())
