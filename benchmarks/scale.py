@@ -22,31 +22,33 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from harness import resident_mb
+from harness import read_mb, resident_mb
 from torch.distributed.checkpoint import metadata as dcp_metadata
 from torch.distributed.checkpoint import planner as dcp_planner
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
 import dist_ckpt
-from dist_ckpt import SaveSummary, ShardedTensor
+from dist_ckpt import Box, SaveSummary, ShardedTensor, TensorInfo
 from dist_ckpt.commit.record import DCP_METADATA, Format, new_folder_name
 from dist_ckpt.commit.rename import RenameTransaction, write_common
-from dist_ckpt.loading.discover import open_checkpoint
+from dist_ckpt.loading.discover import Checkpoint, locate
 from dist_ckpt.memory import dtype_named
-from dist_ckpt.planning.layout import Layout
-from dist_ckpt.planning.plan import PlanOptions, RankPlan, plan_save
-from dist_ckpt.planning.transport import pack_layout, unpack_layouts
+from dist_ckpt.planning.layout import Layout, ShardSpec
+from dist_ckpt.planning.plan import PlanOptions, plan_save
+from dist_ckpt.planning.table import ShardTable, TensorName, pack_layout
 from dist_ckpt.planning.validation import merge_layouts
+from dist_ckpt.planning.writers import Assignment
 from dist_ckpt.serialization.packing import write_archive
 from dist_ckpt.state.shards import LocalShards
 from dist_ckpt.storage.guard import StallGuard
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from dist_ckpt.strategies.torch_dist.framing import frame_for
-from dist_ckpt.strategies.torch_dist.index import DataFile, Item, block_size
+from dist_ckpt.strategies.torch_dist.index import PAGES
+from dist_ckpt.strategies.torch_dist.receipts import DataFile, Item, block_size
 
 MODEL_PARALLEL = 64
 REPLACED_BYTES = 100_000_000
-STAGES = {"dense": 8, "experts": 4}
+STAGES = {"dense": 8, "experts": 4, "fsdp": 1}
 
 
 class Parameter(NamedTuple):
@@ -89,8 +91,26 @@ def experts(rank: int) -> Iterator[Parameter]:
 MODELS: dict[str, Callable[[int], Iterator[Parameter]]] = {"dense": dense, "experts": experts}
 
 
+def fsdp_layout(rank: int, size: int) -> Layout:
+    """900 tensors, as 100 layers. Each rank has rows of each, for as long as there are any."""
+    shapes = {"q": (16384, 4096), "k": (4096, 4096), "v": (4096, 4096), "o": (4096, 16384)}
+    shapes |= {"gate": (32768, 4096), "up": (32768, 4096), "down": (4096, 32768)}
+    forms = {}
+    for key, shape in (shapes | {"norm1": (4096,), "norm2": (4096,)}).items():
+        rows = -(-shape[0] // size)
+        box = Box((rank * rows, 0)[: len(shape)], (min(rows, shape[0] - rank * rows), *shape[1:]))
+        forms[key] = ("bfloat16", 2, shape, box if box.sizes[0] > 0 else None, True)
+    return [
+        ShardSpec(f"model.layers.{layer}.{key}.weight", *form)
+        for layer in range(100)
+        for key, form in forms.items()
+    ]
+
+
 def layout_of(model: str, rank: int, size: int) -> Layout:
     """bf16 weights on every data-parallel rank, and a ZeRO range of three fp32 states on each."""
+    if model == "fsdp":
+        return fsdp_layout(rank, size)
     replica, place = divmod(rank, MODEL_PARALLEL)
     parameters = list(MODELS[model](place))
     total = sum(prod(p.shape) // p.cut[2] for p in parameters)
@@ -116,48 +136,54 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.process_time() - start
 
 
-def least_load(model: str, layouts: list[Layout], loads: list[int]) -> float:
+def least_load(model: str, table: ShardTable[TensorName], loads: list[int]) -> float:
     """No plan can give the busiest rank less than what it alone holds, or its stage's mean."""
-    alone, stages = [0] * len(layouts), [0] * STAGES[model]
-    for entry in merge_layouts(layouts).values():
-        for box, [(rank, _)] in entry.mains.items():
-            alone[rank] += 0 if box in entry.replicas else box.volume * entry.spec.itemsize
+    alone, stages = [0] * len(loads), [0] * STAGES[model]
+    for sharding in merge_layouts(table).shardings:
+        itemsizes = sum(table.names[name][2] for name in sharding.names)
+        for box, [(rank, _)] in sharding.mains.items():
+            alone[rank] += 0 if box in sharding.replicas else box.volume * itemsizes
     for rank, load in enumerate(loads):
         stages[rank % MODEL_PARALLEL * len(stages) // MODEL_PARALLEL] += load
-    return max(*alone, max(stages) * len(stages) / len(layouts))
+    return max(*alone, max(stages) * len(stages) / len(loads))
 
 
 def measure_ours(model: str, size: int) -> dict[str, float]:
-    gc.disable()  # As during a save.
-    sent = [pickle.dumps(pack_layout(layout_of(model, n, size), n), 5) for n in range(size)]
+    sent = [pickle.dumps(pack_layout(layout_of(model, rank, size))) for rank in range(size)]
     strategy, before = TorchDistSaveShardedStrategy(), resident_mb()
-    layouts, receiving = timed(lambda: unpack_layouts(map(pickle.loads, sent)))
+    table, receiving = timed(lambda: ShardTable([pickle.loads(own) for own in sent]))
     options = PlanOptions(exact=True, spread=True, compare=False)
-    plans, planning = timed(lambda: plan_save(layouts, options, strategy.plan))
-    loads = [
-        sum(box.volume * layout[at].itemsize for at, box in plan.writes)
-        for layout, plan in zip(layouts, plans, strict=True)
-    ]
+    replies, planning = timed(
+        lambda: [*map(pickle.dumps, plan_save(table, options, strategy.plan))]
+    )
     memory = resident_mb("VmHWM") - before
-    return {
-        "shards": sum(map(len, layouts)),
+    loads, receipts = [], []
+    for rank, reply in enumerate(replies):  # What the other ranks do.
+        layout = layout_of(model, rank, size)
+        writes = pickle.loads(reply).unpack(layout).writes
+        loads.append(sum(box.volume * layout[at].itemsize for at, box in writes))
+        halves = writes[: len(writes) // 2], writes[len(writes) // 2 :]
+        files = [describe_file(f"__{rank}_{n}.distcp", layout, own) for n, own in enumerate(halves)]
+        receipts.append(pickle.dumps(files))
+    figures = {
+        "shards": len(table.name),
         "receive (s)": receiving,
         "plan (s)": planning,
         "memory (MB)": memory,
         "above the mean (%)": 100 * (max(loads) * size / sum(loads) - 1),
-        "above the least possible (%)": 100 * (max(loads) / least_load(model, layouts, loads) - 1),
-        **commit_and_open(layouts, plans, strategy),
+        "above the least possible (%)": 100 * (max(loads) / least_load(model, table, loads) - 1),
     }
+    tensors = pickle.loads(replies[0]).tensors
+    return figures | commit_and_open(tensors, receipts, layout, strategy)
 
 
 def commit_and_open(
-    layouts: list[Layout], plans: list[RankPlan], strategy: TorchDistSaveShardedStrategy
+    tensors: dict[str, TensorInfo],
+    receipts: list[bytes],
+    last_layout: Layout,
+    strategy: TorchDistSaveShardedStrategy,
 ) -> dict[str, float]:
     """Writes the real metadata, for data files that are only described."""
-    receipts = [
-        [describe_file(f"__{rank}_{n}.distcp", layout, plan.writes[n::2]) for n in range(2)]
-        for rank, (layout, plan) in enumerate(zip(layouts, plans, strict=True))
-    ]
     with tempfile.TemporaryDirectory() as root:
         guard = StallGuard(dist_ckpt.open_store(root), 600)
         transaction = RenameTransaction(guard.store, new_folder_name(), overwrite=True, metrics={})
@@ -165,41 +191,47 @@ def commit_and_open(
         guard.store.write_bytes(DCP_METADATA, bytes(REPLACED_BYTES))
         transaction.claim()
         folder = guard.store.child(transaction.folder)
-        summary = SaveSummary(folder, transaction.folder, plans[0].tensors, receipts)
         common = write_common(folder, lambda file: write_archive(file, {}), 0)
-        _, preparing = timed(
-            lambda: transaction.prepare(
-                Format(strategy.backend, strategy.version),
-                strategy.build_index(summary),
-                common,
-                strategy.build_dcp_metadata(summary),
-                list,
-            )
-        )
+
+        def prepare() -> None:
+            received = [pickle.loads(own) for own in receipts]
+            summary = SaveSummary(folder, transaction.folder, tensors, received)
+            saved, index = Format(strategy.backend, strategy.version), strategy.build_index(summary)
+            transaction.prepare(saved, index, common, strategy.build_dcp_metadata(summary), list)
+
+        _, preparing = timed(prepare)
         start = time.perf_counter()
         transaction.publish()
         publishing = time.perf_counter() - start
         transaction.clean_up()
-        strict = dist_ckpt.StrictHandling.RAISE_UNEXPECTED
-        _, opening = timed(lambda: open_checkpoint(guard).matcher.match(layouts[-1], strict))
+        located = locate(guard.store, verify=True)  # Only the first rank does this.
+
+        def open_on_a_rank() -> None:
+            checkpoint = Checkpoint(guard, located)
+            strict = dist_ckpt.StrictHandling.RAISE_UNEXPECTED
+            found = zip(last_layout, checkpoint.matcher.match(last_layout, strict)[0], strict=True)
+            chunks = [(spec.key, chunk) for spec, own in found for chunk, _ in own.regions]
+            checkpoint.reader._index.find(chunks, [])
+
+        before = read_mb()
+        _, opening = timed(open_on_a_rank)
         return {
             "prepare (s)": preparing,
             "publish (ms)": 1000 * publishing,
-            "files": sum(map(len, receipts)),
-            "index (MB)": folder.existing_size("index") / 1e6,
+            "read by a rank (MB)": read_mb() - before,
+            "index (MB)": (folder.existing_size("index") + (folder.size(PAGES) or 0)) / 1e6,
             ".metadata (MB)": (Path(root) / ".metadata").stat().st_size / 1e6,
             "open (s)": opening,
         }
 
 
-def describe_file(name: str, layout: Layout, writes: list[Any]) -> DataFile:
-    items, end, crcs = [], 0, 0
+def describe_file(name: str, layout: Layout, writes: list[Assignment]) -> DataFile:
+    items, crcs = [], 0
     for at, box in writes:
         frame = frame_for(layout[at].dtype, box.sizes, box.volume * layout[at].itemsize)
-        items.append(Item(layout[at].key, box, end, frame.length, len(frame.head), crcs))
-        end += frame.length
+        items.append(Item(layout[at].key, box, frame.length, len(frame.head)))
         crcs -= -frame.length // block_size(frame.length)
-    return DataFile(name, end, items, bytes(4 * crcs))
+    return DataFile.of(name, items, bytes(4 * crcs), {})
 
 
 def give_up(*_: object) -> None:
@@ -213,6 +245,8 @@ def measure_dcp(model: str, size: int, patience: int) -> dict[str, float]:
     for rank in range(size):
         items = []
         for key, dtype, _, shape, box, *_ in layout_of(model, rank, size):
+            if box is None:
+                continue
             chunk = dcp_metadata.ChunkStorageMetadata(*map(torch.Size, box))
             properties = dcp_metadata.TensorProperties(dtype_named(dtype))
             data = dcp_planner.TensorWriteData(chunk, properties, torch.Size(shape))
@@ -254,13 +288,15 @@ def compare(contenders: dict[str, Measure], model: str, size: int, rounds: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[64, 512, 4096])
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--patience", type=int, default=120, help="seconds to allow DCP's planner")
+    parser.add_argument("--alone", action="store_true", help="without DCP")
     parser.add_argument("--rounds", type=int, default=3, help="figures are their medians")
     arguments = parser.parse_args()
     for model in arguments.models:
         patient = partial(measure_dcp, patience=arguments.patience)
-        contenders: dict[str, Measure] = {"dist_ckpt": measure_ours, "DCP": patient}
+        contenders: dict[str, Measure] = {"dist_ckpt": measure_ours}
+        contenders |= {} if arguments.alone else {"DCP": patient}
         for size in arguments.ranks:
             compare(contenders, model, size, arguments.rounds)
 

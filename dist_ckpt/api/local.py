@@ -24,7 +24,8 @@ from ..loading.own_values import new_subclasses
 from ..memory import dtype_named
 from ..planning.layout import Layout
 from ..planning.matching import StrictHandling, parse_strict
-from ..planning.validation import merge_layouts
+from ..planning.table import ShardTable, pack_layout
+from ..planning.validation import MergedLayouts, merge_layouts
 from ..planning.writers import tensor_catalog
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import StrategyName
@@ -146,7 +147,7 @@ def validate_sharding_integrity(global_metadata: Iterable[Any]) -> None:
     `global_metadata` has a list of leaves, or a sharded state dict, for each rank. The leaves
     need no data.
     """
-    tensor_catalog(merge_layouts(_layouts(global_metadata)))
+    tensor_catalog(_merged(_layouts(global_metadata)))
 
 
 def validate_against_checkpoint(
@@ -163,7 +164,7 @@ def validate_against_checkpoint(
     """
     mode, layouts = parse_strict(strict), _layouts(global_metadata)
     if validate_access_integrity:
-        merge_layouts(layouts)
+        _merged(layouts)
     guard = guard_location(checkpoint_dir, storage_options)
     checkpoint = discover.open_checkpoint(guard)
     matcher = checkpoint.matcher
@@ -172,8 +173,13 @@ def validate_against_checkpoint(
         with _on_rank(rank):
             _, own = guard.run(partial(checkpoint.serving, layout))
             unexpected |= own.match(layout, mode).unexpected
-    matcher.missing_keys(layouts, mode)
-    return matcher.missing_keys(layouts, StrictHandling.RETURN_ALL), unexpected
+    requested = {spec.key for layout in layouts for spec in layout}
+    matcher.missing_keys(requested, mode)
+    return matcher.missing_keys(requested, StrictHandling.RETURN_ALL), unexpected
+
+
+def _merged(layouts: list[Layout]) -> MergedLayouts:
+    return merge_layouts(ShardTable([pack_layout(layout) for layout in layouts]))
 
 
 def _layouts(global_metadata: Iterable[Any]) -> list[Layout]:

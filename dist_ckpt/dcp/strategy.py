@@ -32,8 +32,7 @@ class DcpSaveStrategy(strategy.TorchDistSaveShardedStrategy):  # type: ignore[mi
         return super().write(job), {key: self.paths[key] for key in firsts if key in self.paths}
 
     def build_index(self, summary: SaveSummary) -> bytes:
-        receipts = [files for files, _ in summary.receipts]
-        return bytes(super().build_index(replace(summary, receipts=receipts)))
+        return bytes(super().build_index(_without_paths(summary)))
 
     def build_dcp_metadata(self, summary: SaveSummary) -> bytes:
         known = self.paths | {key: path for _, own in summary.receipts for key, path in own.items()}
@@ -47,10 +46,13 @@ class DcpSaveStrategy(strategy.TorchDistSaveShardedStrategy):  # type: ignore[mi
                 raise CheckpointLayoutError(
                     f"{key!r} is a tensor on one rank, and a {type(value).__name__} on another"
                 )
-        files = [file for files, _ in summary.receipts for file in files]
-        return bytes(
-            dcp_pickle.encode_dcp_metadata(summary.folder, summary.tensors, files, values, paths)
-        )
+        items = strategy.item_table(_without_paths(summary))
+        return bytes(dcp_pickle.encode_dcp_metadata(summary.folder, items, values, paths))
+
+
+def _without_paths(summary: SaveSummary) -> SaveSummary:
+    plain = replace(summary, receipts=[files for files, _ in summary.receipts])
+    return summary._shared.setdefault(SaveSummary, plain)  # type: ignore[no-any-return]
 
 
 class DcpLoadStrategy(strategy.TorchDistLoadShardedStrategy):  # type: ignore[misc]

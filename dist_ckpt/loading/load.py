@@ -13,10 +13,9 @@ from ..commit.record import COMMON_PT
 from ..distributed.host import free_memory, host_name
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, CheckpointNotFoundError
-from ..planning.layout import Layout
 from ..planning.matching import MINDING_MISSING, RAISING, StrictHandling
 from ..planning.readers import Transfers, assign_readers
-from ..planning.transport import PackedLayout, pack_layout, unpack_layouts
+from ..planning.table import PackedShards, ShardTable, TensorName, pack_layout
 from ..planning.validation import merge_layouts
 from ..reporting import CheckpointStats, Stopwatch
 from ..serialization.decoding import Decoder
@@ -58,7 +57,7 @@ class LoadOptions:
 
 
 class _Request(NamedTuple):
-    layout: PackedLayout | Layout
+    layout: PackedShards
     need: MemoryNeed | None
     objects: dict[str, Need]
     served: set[str]  # Keys that are asked for by another name, or were read while planning.
@@ -199,7 +198,7 @@ class Load:
         is_default = options.strict is StrictHandling.ASSUME_OK_UNEXPECTED
         objects = {key_of(path): need for path, need in stored.objects.items() if is_default}
         shown = options.validate or options.share_reads or options.strict in MINDING_MISSING
-        layout = pack_layout(shards.layout, operation.rank) if shown else ()
+        layout = pack_layout(shards.layout if shown else ())
         served = set(stored.spoken_for)
         if stored.ties or (objects and not shown):
             keys = {spec.key for spec in shards.layout}
@@ -222,10 +221,10 @@ class Load:
         return MemoryNeed(host_name(), free_memory(), transient, self._loader.bytes_to_allocate())
 
     def _give_orders(self, requests: list[_Request]) -> list[_LoadPlan]:
-        options, layouts = self.options, unpack_layouts(request.layout for request in requests)
+        options, table = self.options, ShardTable[TensorName]([own.layout for own in requests])
         if options.validate:
             try:
-                merge_layouts(layouts)
+                merge_layouts(table)
             except CheckpointingException as error:
                 way_out = "To load any other selection, pass validate_access_integrity=False."
                 raise type(error)(f"{error}\n{way_out}") from None
@@ -234,7 +233,8 @@ class Load:
         unasked = [key for key in self._stored.places if key not in served]
         if unasked:
             served |= set(filter(partial(is_part_of, set(unasked)), self._source.tensors))
-        missing = self._checkpoint.matcher.missing_keys(layouts, options.strict, served)
+        requested = served.union(key for key, _, _, _ in table.names)
+        missing = self._checkpoint.matcher.missing_keys(requested, options.strict)
         turns = assign_turns(
             [request.need for request in requests if request.need],
             None if options.ranks_at_once == "auto" else options.ranks_at_once,
@@ -243,10 +243,9 @@ class Load:
         if options.share_reads:
             # Another library's item has one checksum, so a part of it costs as much as all.
             may_cut = not self._source.is_foreign
-            transfers = assign_readers(layouts, self._source.tensors, may_cut=may_cut)
+            transfers = assign_readers(table, self._source.tensors, may_cut=may_cut)
         warnings = []
         if objects := {key: need for request in requests for key, need in request.objects.items()}:
-            requested = {spec.key for layout in layouts for spec in layout} | served
             warnings = check_unrestored(self._source.tensors, objects, requested)
         named: set[Path] = set()
         if self._stored.saved_size != len(requests):

@@ -61,6 +61,7 @@ class Sources(NamedTuple):
 
 
 _NO_SOURCES = Sources((), padded=False)
+_Finder = Callable[[Box], Sources]
 
 
 class Match(NamedTuple):
@@ -79,14 +80,15 @@ class Matcher:
         unsupported: Mapping[str, str],
     ) -> None:
         self._tensors = tensors
-        self._chunks = chunks
+        self._chunks = cache(chunks)
         self._unsupported = unsupported
         self._object_names = object_names
         parsed = filter(None, map(parse_object_name, object_names))
         self._object_shapes = {key: shape for key, _, shape in parsed}
         # Most tensors of a model are cut in one of a few ways, so each way is worked out once.
-        self._grids: dict[tuple[Shape, tuple[Box, ...]], Callable[[Box], Sources]] = {}
-        self._grid_of_key: dict[str, Callable[[Box], Sources]] = {}
+        self._finders: dict[tuple[Shape, tuple[Box, ...]], _Finder] = {}
+        # Spares comparing thousands of boxes, where a reader gives the very same list again.
+        self._by_id: dict[tuple[Shape, int], tuple[_Finder, Sequence[Box]]] = {}
 
     def match(self, layout: Layout, strict: StrictHandling) -> Match:
         """Raise unless the checkpoint can fill every shard that `strict` does not excuse."""
@@ -118,14 +120,11 @@ class Matcher:
             )
         return Match(sources, set(absent))
 
-    def missing_keys(
-        self, layouts: Iterable[Layout], strict: StrictHandling, served: Iterable[str] = ()
-    ) -> set[str]:
-        """The stored keys that are neither asked for nor `served`, if `strict` minds them."""
+    def missing_keys(self, requested: Iterable[str], strict: StrictHandling) -> set[str]:
+        """The stored keys that are not asked for, if `strict` minds them."""
         if strict not in MINDING_MISSING:
             return set()
-        requested = {spec.key for layout in layouts for spec in layout}.union(served)
-        missing = {*self._tensors, *self._object_shapes, *self._unsupported} - requested
+        missing = {*self._tensors, *self._object_shapes, *self._unsupported}.difference(requested)
         if missing and strict is StrictHandling.RAISE_ALL:
             raise CheckpointLayoutError(
                 f"Missing keys, which the checkpoint holds but no rank requests: "
@@ -147,17 +146,18 @@ class Matcher:
                 return f"{mismatch}; set allow_shape_mismatch=True if the difference is padding"
         if spec.box is None:
             return _NO_SOURCES
-        grid = self._grid_of_key.get(spec.key)
-        if grid is None:
-            cuts = (stored.shape, tuple(self._chunks(spec.key)))
-            if cuts not in self._grids:
-                self._grids[cuts] = _source_finder(*cuts)
-            grid = self._grid_of_key[spec.key] = self._grids[cuts]
-        sources = grid(spec.box)
+        sources = self._finder(stored.shape, self._chunks(spec.key))(spec.box)
         if sources.fault is None:
             return sources
         fault = "overlapping chunks" if sources.fault.holders else "no stored chunk"
         return f"has {fault} for region {sources.fault.region}"
+
+    def _finder(self, shape: Shape, chunks: Sequence[Box]) -> _Finder:
+        if (known := self._by_id.get((shape, id(chunks)))) is None:
+            if (cuts := (shape, tuple(chunks))) not in self._finders:
+                self._finders[cuts] = _source_finder(*cuts)
+            known = self._by_id[shape, id(chunks)] = self._finders[cuts], chunks
+        return known[0]
 
     def _explain_shard(self, spec: ShardSpec) -> str:
         stored_shape = self._object_shapes.get(spec.key)
@@ -181,7 +181,7 @@ class Matcher:
         return f"is not in the checkpoint{hint}"
 
 
-def _source_finder(shape: Shape, chunks: Sequence[Box]) -> Callable[[Box], Sources]:
+def _source_finder(shape: Shape, chunks: Sequence[Box]) -> _Finder:
     index = BoxIndex(chunks)
 
     @cache

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from typing import NamedTuple
 
 from ..geometry import Box
-from .layout import OBJECT, Layout
+from .layout import OBJECT
+from .table import NO_BOX, ShardTable, TensorName
 from .writers import Shared, balance
 
 
@@ -24,24 +25,28 @@ Transfers = dict[tuple[int, ...], list[Transfer]]
 
 
 def assign_readers(
-    layouts: Sequence[Layout], stored: Container[str], *, may_cut: bool
+    table: ShardTable[TensorName], stored: Container[str], *, may_cut: bool
 ) -> list[Transfers]:
-    wanted: dict[tuple[str, str, int, Box], dict[int, int]] = defaultdict(dict)
-    for rank, layout in enumerate(layouts):
-        for position, spec in enumerate(layout):
-            if spec.box is not None and spec.dtype != OBJECT and spec.key in stored:
-                wanted[spec.key, spec.dtype, spec.itemsize, spec.box].setdefault(rank, position)
+    wanted: dict[tuple[str, str, int, int], dict[int, int]] = defaultdict(dict)
+    names = [name[:3] if name[1] != OBJECT and name[0] in stored else None for name in table.names]
+    columns = table.by_source(table.name), table.by_source(table.box)
+    for rank, (numbers, boxes) in enumerate(zip(*columns, strict=True)):
+        for position, (number, box) in enumerate(
+            zip(numbers.tolist(), boxes.tolist(), strict=True)
+        ):
+            if box != NO_BOX and (name := names[number]):
+                wanted[(*name, box)].setdefault(rank, position)
     by_ranks: dict[tuple[int, ...], list[Shared]] = defaultdict(list)
     for (_, _, itemsize, box), positions in wanted.items():
         if len(positions) > 1:
-            by_ranks[tuple(positions)].append(Shared(box, itemsize, positions))
-    plans: list[Transfers] = [{} for _ in layouts]
+            by_ranks[tuple(positions)].append(Shared(table.box_at(box), itemsize, positions))
+    plans: list[Transfers] = [{} for _ in range(table.source_count)]
     # One order for all groups, so that no two wait for each other.
     for ranks in sorted(by_ranks):
         parts = balance(by_ranks[ranks], dict.fromkeys(ranks, 0), may_cut=may_cut)
         ordered = sorted(parts, key=lambda part: part[0])
         for rank in ranks:
             plans[rank][ranks] = [
-                Transfer(reader, shard.positions[rank], shard.box) for reader, shard in ordered
+                Transfer(reader, shard.shards[rank], shard.box) for reader, shard in ordered
             ]
     return plans

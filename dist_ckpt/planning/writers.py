@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress, product
 from typing import NamedTuple
+
+import numpy as np
 
 from ..errors import CheckpointLayoutError
 from ..geometry import Box, BoxIndex, narrow, outermost_axis, split_by_volume
-from .layout import OBJECT, TensorInfo, object_name
-from .validation import GlobalEntry
+from .layout import OBJECT, Layout, TensorInfo, object_name
+from .validation import Holder, MergedLayouts, Sharding
 
 # Megatron and DCP read a stored chunk whole, and a chunk is written by a single thread.
 MAX_CHUNK_BYTES = 256 << 20
@@ -26,65 +29,90 @@ class Assignment(NamedTuple):
     box: Box
 
 
+class Writes(NamedTuple):
+    """What one rank writes, as it travels."""
+
+    is_whole: bytes  # For each position: whether the rank writes that shard as it is.
+    parts: list[Assignment]
+
+    def unpack(self, boxes: Iterable[Box | None]) -> list[Assignment]:
+        """In the order of the rank's layout, which has these boxes."""
+        whole = compress(enumerate(boxes), self.is_whole)
+        return sorted([*(Assignment(at, box) for at, box in whole if box), *self.parts])
+
+
 class Shared(NamedTuple):
     box: Box
     itemsize: int
-    positions: Mapping[int, int]  # by rank
+    shards: Mapping[int, int]  # By rank, which of its shards it is.
+    name: int = 0
 
     @property
     def nbytes(self) -> int:
         return self.box.volume * self.itemsize
 
 
-def tensor_catalog(entries: Mapping[str, GlobalEntry]) -> dict[str, TensorInfo]:
+def tensor_catalog(merged: MergedLayouts) -> dict[str, TensorInfo]:
     """The global tensors, which share their name space with the elements of objects."""
-    tensors = {
-        key: TensorInfo(entry.spec.dtype, entry.spec.shape)
-        for key, entry in entries.items()
-        if entry.spec.dtype != OBJECT
-    }
-    for key in entries.keys() - tensors.keys():
-        for box in entries[key].mains:
-            if (name := object_name(key, box.offsets, entries[key].spec.shape)) in tensors:
-                raise CheckpointLayoutError(
-                    f"The tensor key {name!r} is also the stored name of object {key!r}; rename one"
-                )
+    names = merged.table.names
+    tensors = {key: TensorInfo(dtype, shape) for key, dtype, _, shape in names if dtype != OBJECT}
+    for sharding in merged.shardings:
+        for key, dtype, _, shape in map(names.__getitem__, sharding.names):
+            for box in sharding.mains if dtype == OBJECT else ():
+                if (name := object_name(key, box.offsets, shape)) in tensors:
+                    raise CheckpointLayoutError(
+                        f"The tensor key {name!r} is also the stored name of object {key!r}; "
+                        "rename one"
+                    )
     return tensors
 
 
-def assign_writers(
-    entries: Mapping[str, GlobalEntry], world_size: int, *, spread: bool = True
-) -> list[list[Assignment]]:
-    """For each rank, what it writes, in the order of its layout."""
-    plans: list[list[Assignment]] = [[] for _ in range(world_size)]
-    loads = [0] * world_size
+def assign_writers(merged: MergedLayouts, *, spread: bool = True) -> list[Writes]:
+    """For each rank, what it writes."""
+    table = merged.table
+    is_whole = np.zeros(len(table.name), bool)
+    parts: list[list[Assignment]] = [[] for _ in range(table.source_count)]
+    loads = [0] * table.source_count
 
-    def assign(rank: int, position: int, box: Box, itemsize: int) -> None:
-        nbytes = box.volume * itemsize
-        loads[rank] += nbytes
-        if nbytes <= MAX_CHUNK_BYTES:
-            plans[rank].append(Assignment(position, box))
-        else:
-            parts = split_by_volume(box, MAX_CHUNK_BYTES // itemsize)
-            plans[rank].extend(Assignment(position, part) for part in parts)
+    def assign(name: int, holder: Holder, box: Box, itemsize: int) -> None:
+        position = merged.position(name, holder)
+        loads[holder[0]] += box.volume * itemsize
+        pieces = split_by_volume(box, MAX_CHUNK_BYTES // itemsize)
+        parts[holder[0]] += [Assignment(position, piece) for piece in pieces]
 
     by_holders: dict[tuple[int, ...], list[Shared]] = defaultdict(list)
-    for entry in entries.values():
-        for box, mains in entry.mains.items():
+    for sharding, itemsize, names in _by_itemsize(merged):
+        whole = []
+        for box, [main, *_] in sharding.mains.items():
             # Replicas of an object often differ (RNG state does), so only the main one will do.
-            if spread and entry.spec.dtype != OBJECT and box in entry.replicas:
-                positions = dict([*entry.replicas[box], mains[0]])
-                by_holders[tuple(sorted(positions))].append(
-                    Shared(box, entry.spec.itemsize, positions)
-                )
+            if spread and itemsize and box in sharding.replicas:
+                shards = dict([*sharding.replicas[box], main])
+                by_holders[tuple(sorted(shards))] += [
+                    Shared(box, itemsize, shards, n) for n in names
+                ]
+            elif (nbytes := box.volume * itemsize) > MAX_CHUNK_BYTES:
+                for name in names:
+                    assign(name, main, box, itemsize)
             else:
-                assign(*mains[0], box, entry.spec.itemsize)
+                loads[main[0]] += nbytes * len(names)
+                whole.append(main[1])
+        is_whole[merged.rows_of(names, whole)] = True
 
     # Shards with many holders go last, as they can even out what the others leave uneven.
     for ranks in sorted(by_holders, key=len):
         for rank, shard in balance(by_holders[ranks], {rank: loads[rank] for rank in ranks}):
-            assign(rank, shard.positions[rank], shard.box, shard.itemsize)
-    return [sorted(plan) for plan in plans]
+            assign(shard.name, (rank, shard.shards[rank]), shard.box, shard.itemsize)
+    flags = table.by_source(is_whole)
+    return [Writes(own.tobytes(), cut) for own, cut in zip(flags, parts, strict=True)]
+
+
+def _by_itemsize(merged: MergedLayouts) -> Iterator[tuple[Sharding, int, list[int]]]:
+    """The names that are planned alike. Objects have the item size 0."""
+    for sharding in merged.shardings:
+        names = defaultdict(list)
+        for name in sharding.names:
+            names[merged.table.names[name][2]].append(name)
+        yield from ((sharding, itemsize, own) for itemsize, own in names.items())
 
 
 def balance(
@@ -120,21 +148,19 @@ def _water_level(ascending_loads: Sequence[int], added: int) -> int:
     return total // len(ascending_loads)
 
 
-def assign_comparisons(
-    entries: Mapping[str, GlobalEntry], world_size: int
-) -> list[list[Assignment]]:
+def assign_comparisons(merged: MergedLayouts) -> list[list[Assignment]]:
     """For each rank, the regions that another shard holds too and must hold alike."""
-    plans: list[list[Assignment]] = [[] for _ in range(world_size)]
-    for entry in entries.values():
-        mains = list(entry.mains.items())
-        index = BoxIndex(list(entry.mains))
+    plans: list[list[Assignment]] = [[] for _ in range(merged.table.source_count)]
+    for sharding in merged.shardings:
+        mains = list(sharding.mains.items())
+        index = BoxIndex(list(sharding.mains))
         regions = {box: set(holders) for box, holders in mains if len(holders) > 1}
-        for box, holders in entry.replicas.items():
+        for box, holders in sharding.replicas.items():
             for main, region in index.meeting(box):
                 regions.setdefault(region, set()).update(holders, mains[main][1])
-        for region, sharers in regions.items():
-            for rank, position in sorted(sharers):
-                plans[rank].append(Assignment(position, region))
+        for name, (region, sharers) in product(sharding.names, regions.items()):
+            for holder in sorted(sharers):
+                plans[holder[0]].append(Assignment(merged.position(name, holder), region))
     return plans
 
 
@@ -144,19 +170,27 @@ class Samples(NamedTuple):
     regions: list[Assignment]
     weights: list[int]
 
+    @classmethod
+    def of(cls, layout: Layout, weights: bytes) -> Samples:
+        samples = cls([], [])
+        for position, weight in enumerate(memoryview(weights).cast("i")):
+            for region in _samples(box) if weight and (box := layout[position].box) else ():
+                samples.regions.append(Assignment(position, region))
+                samples.weights.append(weight)
+        return samples
 
-def assign_samples(entries: Mapping[str, GlobalEntry], world_size: int) -> list[Samples]:
-    plans = [Samples([], []) for _ in range(world_size)]
-    for entry in entries.values():
-        for box, holders in entry.presumed.items():
-            weights = [-len(holders)] + [1] * len(holders)
-            for sample in _samples(box):
-                for (rank, position), weight in zip(
-                    [entry.mains[box][0], *holders], weights, strict=True
-                ):
-                    plans[rank].regions.append(Assignment(position, sample))
-                    plans[rank].weights.append(weight)
-    return plans
+
+def assign_samples(merged: MergedLayouts) -> list[bytes] | None:
+    """For each rank, the weight of each of its shards. None if no rank has a sample."""
+    if not any(sharding.presumed for sharding in merged.shardings):
+        return None
+    weights = np.zeros(len(merged.table.name), np.int32)
+    for sharding in merged.shardings:
+        own: dict[int, int] = {}
+        for box, holders in sharding.presumed.items():
+            own |= {shard: 1 for _, shard in holders} | {sharding.mains[box][0][1]: -len(holders)}
+        weights[merged.rows_of(sharding.names, list(own))] = list(own.values())
+    return [own.tobytes() for own in merged.table.by_source(weights)]
 
 
 def _samples(box: Box) -> Iterator[Box]:

@@ -42,6 +42,7 @@ from ..geometry import (
     within_bounds,
 )
 from ..planning.layout import TensorInfo, object_name, parse_object_name
+from ..planning.table import PackedShards, ShardTable, numbering, pack_shards, unpack_box
 from ..serialization.archive import MAGIC, PICKLE, Archive
 from ..serialization.limits import (
     MAX_INFLATED_BYTES,

@@ -66,6 +66,8 @@ class SaveSummary:
     tensors: Mapping[str, TensorInfo]  # Empty tensors too, which have no chunks.
     receipts: Sequence[Any]  # What `write` returned, by rank.
     common_item_bytes: int = 0  # The size of the folder's `common-item.pt`, if it has one.
+    # What `build_index` leaves for `build_dcp_metadata`.
+    _shared: dict[type, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
 
 class SaveShardedStrategy(ABC):

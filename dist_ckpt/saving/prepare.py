@@ -15,7 +15,7 @@ from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, abridge, name_ranks
 from ..memory import wait_for_devices
 from ..planning.plan import PlanCache, PlanOptions, RankPlan, agreed_plan, plan_save
-from ..planning.transport import pack_layout, unpack_layouts
+from ..planning.table import ShardTable, pack_layout
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import StatsCallback
 from ..state.leaves import StateDict
@@ -194,9 +194,9 @@ def _plan_anew(operation: CollectiveCall, own: _Described) -> RankPlan:
     context, layout = _plan_context(own.options), own.local.layout
     plan = operation.scatter(
         "planning",
-        lambda: pack_layout(layout, operation.rank),
-        lambda sent: plan_save(unpack_layouts(sent), context[0], own.options.strategy.plan),
-    )
+        lambda: pack_layout(layout),
+        lambda sent: plan_save(ShardTable(sent), context[0], own.options.strategy.plan),
+    ).unpack(layout)
     operation.group.part(PlanCache).remember(context, layout, plan)
     return plan
 

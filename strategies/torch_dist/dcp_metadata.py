@@ -60,6 +60,7 @@ class DcpMetadata:
     save_id: object = None
     # Items that repeat a lower rank's, each with the place of that one.
     copies: dict[tuple[str, FileSpan], FileSpan] = field(default_factory=dict)
+    _firsts: dict[str, dict[Box, ForeignChunk]] = field(default_factory=dict)  # `chunks` by box.
 
     def merge(self, other: DcpMetadata, *, may_disagree: bool = False) -> DcpMetadata:
         """Add what another rank saved, where this one has nothing."""
@@ -69,11 +70,14 @@ class DcpMetadata:
                     continue
                 raise ValueError(f"it disagrees with a lower rank on the dtype or shape of {key!r}")
             chunks = self.chunks.setdefault(key, [])
+            firsts = self._firsts.setdefault(key, {})
+            for chunk in chunks[len(firsts) :]:
+                firsts[chunk.box] = chunk
             for chunk in other.chunks[key]:
-                if first := next((c for c in chunks if c.box == chunk.box), None):
-                    self.copies[key, chunk.place] = first.place
-                else:
+                if (first := firsts.setdefault(chunk.box, chunk)) is chunk:
                     chunks.append(chunk)
+                else:
+                    self.copies[key, chunk.place] = first.place
         for key, place in other.byte_items.items():
             if key in self.tensors:
                 if may_disagree:
@@ -81,7 +85,7 @@ class DcpMetadata:
                 raise ValueError(f"{key!r} is a tensor only on other ranks")
             if self.byte_items.setdefault(key, place) != place:
                 self.copies[key, place] = self.byte_items[key]
-        self.paths = other.paths | self.paths
+        self.paths |= {key: path for key, path in other.paths.items() if key not in self.paths}
         self.files |= other.files
         return self
 

@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import chain, pairwise
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dist_ckpt.plugins.toolkit import DCP_METADATA, Box, Shape, TensorInfo
+import numpy as np
+
+from dist_ckpt.plugins.toolkit import DCP_METADATA, Box, Shape, numbering
 
 from . import opcodes
 from .flattening import LOGICAL_SHAPE, flat_shape, flatten
-from .index import DataFile
-from .opcodes import dict_of, instance, integer, list_of
+from .opcodes import Piece, instance, integer, integer_column, rows
+from .receipts import ItemTable
 
 _DCP = "torch.distributed.checkpoint"
 
 
-class _Slot(NamedTuple):
-    definition: bytes  # What follows the value.
-    reference: bytes
+class _Template(NamedTuple):
+    """An instance of a DCP class: what stands before, between and after its attributes' values."""
+
+    gaps: list[bytes]
+
+    def pieces(self, *values: Sequence[Piece]) -> list[Piece]:
+        pieces: list[Piece] = [self.gaps[0]]
+        for value, gap in zip(values, self.gaps[1:], strict=True):
+            pieces += (*value, gap)
+        return pieces
+
+    def __call__(self, *values: bytes) -> bytes:
+        return b"".join(chain.from_iterable(zip(self.gaps, (*values, b""), strict=True)))
 
 
 class _Memo:
@@ -28,58 +41,55 @@ class _Memo:
 
     def __init__(self) -> None:
         self.definitions: list[bytes] = []
-        self._references: dict[bytes, bytes] = {}
-        self._slots = 0
+        self._slots: dict[object, int] = numbering()
 
-    def reserve(self) -> _Slot:
-        number, self._slots = self._slots.to_bytes(4, "little"), self._slots + 1
-        return _Slot(pickle.LONG_BINPUT + number + pickle.POP, pickle.LONG_BINGET + number)
+    def reserve(self) -> int:
+        return self._slots[object()]
+
+    def slot(self, value: bytes) -> int:
+        if value not in self._slots:
+            self.definitions.append(opcodes.remember(value, self._slots[value]))
+        return self._slots[value]
 
     def share(self, value: bytes) -> bytes:
-        if value not in self._references:
-            slot = self.reserve()
-            self.definitions.append(value + slot.definition)
-            self._references[value] = slot.reference
-        return self._references[value]
+        return opcodes.recall(self.slot(value))
 
     def text(self, text: str) -> bytes:
         return self.share(opcodes.string(text))
 
-    def template(self, name: str, *attributes: str, module: str = "metadata") -> bytes:
-        """An instance of a DCP class, with `%b` in the place of each attribute's value."""
-        cls = self.share(opcodes.named(f"{_DCP}.{module}", name)).replace(b"%", b"%%")
-        fields = (self.text(attribute).replace(b"%", b"%%") + b"%b" for attribute in attributes)
-        return instance(cls, dict_of(fields))
+    def column(self, values: Iterable[bytes], numbers: np.ndarray) -> list[Piece]:
+        """In each row, a reference to the value of that number."""
+        return [pickle.LONG_BINGET, np.fromiter(map(self.slot, values), "<u4")[numbers]]
+
+    def template(self, name: str, *attributes: str, module: str = "metadata") -> _Template:
+        cls = self.share(opcodes.named(f"{_DCP}.{module}", name))
+        gaps = [*map(self.text, attributes), pickle.SETITEMS + pickle.BUILD]
+        start = cls + pickle.EMPTY_TUPLE + pickle.NEWOBJ + pickle.EMPTY_DICT + pickle.MARK
+        return _Template([start + gaps[0], *gaps[1:]])
 
 
 def encode_dcp_metadata(
     folder: str,
-    tensors: Mapping[str, TensorInfo],
-    files: Sequence[DataFile],
+    items: ItemTable,
     values: Mapping[str, bytes] = MappingProxyType({}),
     paths: Mapping[str, Sequence[str | int]] = MappingProxyType({}),
 ) -> bytes:
     """`values` are archives that follow the pickle, as its byte items. `paths` give the nesting."""
-    memo = _Memo()
+    memo, tensors = _Memo(), items.tensors
     chunk = memo.template("ChunkStorageMetadata", "offsets", "sizes")
     tensor = memo.template("TensorStorageMetadata", "properties", "size", "chunks")
-    tensor_index = memo.template("MetadataIndex", "fqn", "offset", "index")
-    object_index = memo.template("MetadataIndex", "fqn", "index")
+    index = memo.template("MetadataIndex", "fqn", "offset", "index")
     place = memo.template("_StorageInfo", "relative_path", "offset", "length", module="filesystem")
-    stored_bytes = memo.template("BytesStorageMetadata")
+    stored_bytes = memo.template("BytesStorageMetadata")()
     save = memo.template("StorageMeta", "checkpoint_id", "save_id", "load_id", "modules")
-    cells = {key: cell for file in files for key, cell in file.flat_cells.items()}
+    cells = {key: cell for file in items.files for key, cell in file.flat_cells.items()}
     fields = ["state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version"]
     root = memo.template("Metadata", *fields, *(["mcore_data"] if cells else []))
+    size_class = memo.share(opcodes.named("torch", "Size"))
 
     @cache
     def size(shape: Shape) -> bytes:
-        cls = memo.share(opcodes.named("torch", "Size"))
-        return memo.share(opcodes.call(cls, opcodes.integers(shape)))
-
-    @cache
-    def chunk_of(box: Box) -> bytes:
-        return chunk % (size(box.offsets), size(box.sizes))
+        return opcodes.call(size_class, opcodes.integers(shape))
 
     @cache
     def properties(dtype: str) -> bytes:
@@ -98,28 +108,39 @@ def encode_dcp_metadata(
         cls = opcodes.named(f"{_DCP}.metadata", "TensorProperties")
         return memo.share(instance(cls, opcodes.tuple_of(state)))
 
-    names = {key: opcodes.string(key) for key in tensors}
-    chunks: dict[str, list[bytes]] = {key: [] for key in tensors}
-    entries: list[bytes] = []
-    places: list[bytes] = []
-    for file in files:
-        path = memo.text(f"{folder}/{file.name}")
-        for key, box, offset, length, _, _ in file.items:
-            if box is None:
-                entries += (opcodes.string(key), stored_bytes)
-                places.append(object_index % (opcodes.string(key), pickle.NONE))
-            else:
-                box = flatten(box, cells[key]) if key in cells else box
-                number = integer(len(chunks[key]))
-                places.append(tensor_index % (names[key], size(box.offsets), number))
-                chunks[key].append(chunk_of(box))
-            places.append(place % (path, integer(offset), integer(length)))
+    boxes, box_numbers = _stored_boxes(items, cells)
+    names = [opcodes.string(key) for key in items.keys]
+    files = (opcodes.string(f"{folder}/{file.name}") for file in items.files)
+    corners = (size(box.offsets) if box else pickle.NONE for box in boxes)
+    key_pieces = memo.column(names, items.key), memo.column(corners, box_numbers)
+    place_pieces = integer_column(items.offsets()), integer_column(items.length)
+    places: list[Piece] = [
+        rows(
+            index.pieces(*key_pieces, integer_column(items.chunk))
+            + place.pieces(memo.column(files, items.shards.source), *place_pieces)
+        )
+    ]
+    described = (
+        chunk(*(memo.share(size(own)) for own in box)) if box else pickle.NONE for box in boxes
+    )
+    chunks = rows(memo.column(described, box_numbers[items.rows]))
+    width = len(chunks) // max(1, len(box_numbers))
+
+    entries: list[Piece] = []
     flattened: list[bytes] = []
-    for key, (dtype, shape) in tensors.items():
+    for key, name, (start, end) in zip(items.keys, names, pairwise(items.starts), strict=True):
+        if key not in tensors:
+            entries += (memo.share(name), stored_bytes)
+            continue
+        dtype, shape = tensors[key]
         if key in cells:
-            flattened += (names[key], dict_of([memo.text(LOGICAL_SHAPE), opcodes.integers(shape)]))
+            flattened += (
+                name,
+                opcodes.dict_of([memo.text(LOGICAL_SHAPE), opcodes.integers(shape)]),
+            )
             shape = flat_shape(shape, cells[key])
-        entries += (names[key], tensor % (properties(dtype), size(shape), list_of(chunks[key])))
+        own = opcodes.list_of([chunks[start * width : end * width]])
+        entries += (memo.share(name), tensor(properties(dtype), memo.share(size(shape)), own))
 
     # Where an archive lies depends on the pickle's length, so its place is defined last.
     archives = {archive: memo.reserve() for archive in dict.fromkeys(values.values())}
@@ -127,21 +148,38 @@ def encode_dcp_metadata(
     for key, archive in values.items():
         name = opcodes.string(key)
         entries += (name, stored_bytes)
-        places += (object_index % (name, pickle.NONE), archives[archive].reference)
+        places += (index(name, pickle.NONE, pickle.NONE), opcodes.recall(archives[archive]))
 
-    about = save % (pickle.NONE, opcodes.string(folder), pickle.NONE, pickle.EMPTY_LIST)
+    about = save(pickle.NONE, opcodes.string(folder), pickle.NONE, pickle.EMPTY_LIST)
     nesting = opcodes.plain(dict(paths))  # Older releases of dcp_to_torch_save fail on None.
-    mcore = [dict_of(flattened)] if cells else []
+    mcore = [[opcodes.dict_of(flattened)]] if cells else []
+    dicts = ([pickle.EMPTY_DICT + pickle.MARK, *own, pickle.SETITEMS] for own in (entries, places))
     version = opcodes.string("1.0.0")
-    body = root % (dict_of(entries), nesting, dict_of(places), about, version, *mcore)
+    body: list[Any] = root.pieces(next(dicts), [nesting], next(dicts), [about], [version], *mcore)
 
     def head(offset: int) -> bytes:
         """Its length does not depend on the offset of the first archive."""
         parts = [opcodes.START, *memo.definitions]
         for archive, slot in archives.items():
-            where = place % (own_file, opcodes.wide_integer(offset), integer(len(archive)))
-            parts.append(where + slot.definition)
+            where = place(own_file, opcodes.wide_integer(offset), integer(len(archive)))
+            parts.append(opcodes.remember(where, slot))
             offset += len(archive)
         return b"".join(parts)
 
-    return b"".join([head(len(head(0)) + len(body) + 1), body, pickle.STOP, *archives])
+    length = len(head(0)) + sum(map(len, body)) + len(pickle.STOP)
+    return b"".join([head(length), *body, pickle.STOP, *archives])
+
+
+def _stored_boxes(
+    items: ItemTable, cells: Mapping[str, Shape]
+) -> tuple[list[Box | None], np.ndarray]:
+    """The different boxes as DCP's readers must see them, and the number of each item's."""
+    shards = items.shards
+    boxes = numbering(None, *map(shards.box_at, range(1, len(shards.packed_boxes))))
+    numbers = shards.box.copy() if cells else shards.box
+    for key, (start, end) in zip(items.keys, pairwise(items.starts), strict=True):
+        if key in cells:
+            own = items.rows[start:end]
+            flat = (flatten(shards.box_at(number), cells[key]) for number in numbers[own].tolist())
+            numbers[own] = list(map(boxes.__getitem__, flat))
+    return list(boxes), numbers

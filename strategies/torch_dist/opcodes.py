@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 START = pickle.PROTO + b"\x02"
+
+# Bytes, or a column with a number for each row.
+Piece = bytes | memoryview | np.ndarray
 
 
 def integer(value: int) -> bytes:
@@ -17,6 +22,37 @@ def integer(value: int) -> bytes:
 
 def wide_integer(value: int) -> bytes:
     return pickle.LONG1 + b"\x08" + value.to_bytes(8, "little")
+
+
+def integer_column(values: np.ndarray) -> list[Piece]:
+    if values.max(initial=0) < 1 << 31:
+        return [pickle.BININT, values.astype("<i4", copy=False)]
+    return [pickle.LONG1 + b"\x08", values.astype("<i8", copy=False)]
+
+
+def rows(pieces: Sequence[Piece]) -> memoryview:
+    """The pieces once for each row of their columns."""
+    line, columns = bytearray(), {}
+    for piece in pieces:
+        if isinstance(piece, np.ndarray):
+            columns[len(line)] = piece
+            piece = bytes(piece.itemsize)
+        line += piece
+    count = max(map(len, columns.values()))
+    data = line * count
+    for start, column in columns.items() if count else ():
+        np.ndarray(count, column.dtype, data, start, (len(line),))[:] = column
+    return memoryview(data)
+
+
+def remember(value: bytes, slot: int) -> bytes:
+    return value + pickle.LONG_BINPUT + slot.to_bytes(4, "little") + pickle.POP
+
+
+def recall(slot: int) -> bytes:
+    if slot < 256:
+        return pickle.BINGET + bytes([slot])
+    return pickle.LONG_BINGET + slot.to_bytes(4, "little")
 
 
 def string(text: str) -> bytes:
@@ -45,7 +81,7 @@ def integers(values: Iterable[int]) -> bytes:
     return tuple_of(map(integer, values))
 
 
-def list_of(items: Iterable[bytes]) -> bytes:
+def list_of(items: Iterable[bytes | memoryview]) -> bytes:
     return pickle.EMPTY_LIST + pickle.MARK + b"".join(items) + pickle.APPENDS
 
 

@@ -20,13 +20,15 @@ from dist_ckpt.plugins.toolkit import (
     run_parallel,
 )
 
-from .index import Index
+from .index import Index, split_index
+from .index_1 import Index1
 
 
 class IndexReader(CheckpointReader):
     def __init__(self, store: Store, index: bytes, thread_count: int) -> None:
         self._store = store
-        self._index = Index(index)
+        parts = split_index(index)
+        self._index = Index1(parts) if parts.contents["version"] < 2 else Index(store, parts)
         self._thread_count = thread_count
         self._boxes: dict[str, Sequence[Box]] = {}
         self._checked_files: set[str] = set()
@@ -52,8 +54,8 @@ class IndexReader(CheckpointReader):
         for read in job.tensors:
             by_chunk[read.key, read.chunk_index].append(read)
         with parsing(self._store.path(INDEX)):
-            for (key, number), reads in by_chunk.items():
-                extent, data_start = self._index.tensor_chunk(key, number)
+            items = self._index.find(list(by_chunk), [wanted.key for wanted in job.objects])
+            for reads, (extent, data_start) in zip(by_chunk.values(), items, strict=False):
                 by_file.setdefault(extent.file, extent)
                 slabs = [s for read in reads for s in read.slabs(data_start, ranges.slab_bytes)]
                 # The zip's directory can lie in a block of its own, which DCP would trust.
@@ -63,8 +65,7 @@ class IndexReader(CheckpointReader):
                         slabs.append(Slab(extent.length - 1, 1, memoryview(bytearray(1))))
                 ranges.add(extent, slabs)
             run_parallel(self._check_file, list(by_file.values()), self._thread_count)
-            for wanted in job.objects:
-                extent = self._index.object_extent(wanted.key)
+            for wanted, (extent, _) in zip(job.objects, items[len(by_chunk) :], strict=True):
                 self._check_file(extent)
                 memory = memoryview(bytearray(extent.length))
                 wanted.fill(memory, self._store.path(extent.file))

@@ -23,7 +23,8 @@ from dist_ckpt.plugins.toolkit import (
 )
 
 from .dcp_pickle import encode_dcp_metadata
-from .index import DataFile, Item, encode_index
+from .index import write_index
+from .receipts import DataFile, Item, ItemTable
 from .writer import write_data_file
 
 BACKEND, VERSION = "torch_dist", 1
@@ -88,14 +89,14 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         )
 
     def build_index(self, summary: SaveSummary) -> bytes:
-        return encode_index(summary.tensors, _all_files(summary))
+        return write_index(summary.store, item_table(summary))
 
     def build_dcp_metadata(self, summary: SaveSummary) -> bytes:
-        files = _all_files(summary)
+        items = item_table(summary)
         if size := summary.common_item_bytes:
-            item = Item(COMMON_ITEM, None, 0, size, 0, 0)
-            files.append(DataFile(COMMON_ITEM_FILE, size, [item], b""))
-        return encode_dcp_metadata(summary.folder, summary.tensors, files)
+            common = DataFile.of(COMMON_ITEM_FILE, [Item(COMMON_ITEM, None, size, 0)], b"", {})
+            items = ItemTable(summary.tensors, [*items.files, common])
+        return encode_dcp_metadata(summary.folder, items)
 
 
 class TorchDistLoadShardedStrategy(LoadShardedStrategy):
@@ -142,8 +143,13 @@ def _positive(name: str, value: int) -> int:
     return value
 
 
-def _all_files(summary: SaveSummary) -> list[DataFile]:
-    return [file for files in summary.receipts for file in files]
+def item_table(summary: SaveSummary) -> ItemTable:
+    """The index and DCP's metadata are made from the same one."""
+    if ItemTable not in summary._shared:
+        files = [file for files in summary.receipts for file in files]
+        summary._shared[ItemTable] = ItemTable(summary.tensors, files)
+    table: ItemTable = summary._shared[ItemTable]
+    return table
 
 
 def _divide(chunks: Sequence[Chunk], count: int) -> list[list[Chunk]]:

@@ -11,7 +11,7 @@ from dist_ckpt.plugins.toolkit import Bytes, Chunk, FileWriter, Shape, Store, Te
 
 from .flattening import flatten
 from .framing import frame_for
-from .index import DataFile, Item, block_size
+from .receipts import DataFile, Item, block_size
 
 # Written while the checksum's pass has it in the CPU's cache.
 _BATCH_BYTES = 1 << 20
@@ -32,7 +32,6 @@ def write_data_file(
     with store.create(name, size_hint) as file:
         stream = _ItemStream(file)
         for chunk in chunks:
-            offset, first_crc = stream.position, len(stream.crcs)
             if isinstance(chunk, TensorChunk):
                 stored = chunk.box
                 if cell := flat_cells.get(chunk.key):
@@ -42,15 +41,15 @@ def write_data_file(
                 stream.append(frame.head)
                 _append_chunk(stream, chunk, copy_ahead)
                 stream.append(frame.tail(stream.crc))
-                item = Item(chunk.key, chunk.box, offset, frame.length, len(frame.head), first_crc)
+                item = Item(chunk.key, chunk.box, frame.length, len(frame.head))
             else:
                 stream.begin_item(chunk.nbytes)
                 _append_chunk(stream, chunk, copy_ahead)
-                item = Item(chunk.key, None, offset, chunk.nbytes, 0, first_crc)
+                item = Item(chunk.key, None, chunk.nbytes, 0)
             stream.end_item()
             items.append(item)
         stream.flush()
-    return DataFile(name, stream.position, items, stream.crcs.tobytes(), cells)
+    return DataFile.of(name, items, stream.crcs.tobytes(), cells)
 
 
 class _ItemStream:

@@ -10,6 +10,7 @@ import dist_ckpt
 from dist_ckpt import Box, CheckpointLayoutError, ShardedTensor
 from dist_ckpt.geometry import find_cover_fault, flat_range_boxes, split_by_volume
 from dist_ckpt.planning.layout import ShardSpec
+from dist_ckpt.planning.table import ShardTable, pack_layout
 from dist_ckpt.planning.validation import merge_layouts
 from dist_ckpt.planning.writers import MAX_CHUNK_BYTES, assign_writers
 from tests.support.layouts import shapes, tilings
@@ -86,12 +87,19 @@ def test_replicated_bytes_are_written_once_and_evenly(tensor_shapes, size):
         ]
         for rank in range(size)
     ]
-    plans = assign_writers(merge_layouts(layouts), size)
+    plans = planned_writes(layouts)
     for number, shape in enumerate(tensor_shapes):
         boxes = [box for plan in plans for position, box in plan if position == number]
         assert find_cover_fault(Box.whole(shape), boxes) is None
     loads = [sum(box.volume * 4 for _, box in plan) for plan in plans]
     assert max(loads) <= sum(loads) / size + (128 << 10)
+
+
+def planned_writes(layouts):
+    writes = assign_writers(merge_layouts(ShardTable([pack_layout(own) for own in layouts])))
+    return [
+        own.unpack(spec.box for spec in layout) for own, layout in zip(writes, layouts, strict=True)
+    ]
 
 
 def test_a_thousand_ranks_of_tensor_and_data_parallelism_are_balanced():
@@ -106,7 +114,7 @@ def test_a_thousand_ranks_of_tensor_and_data_parallelism_are_balanced():
         return [*shards, norm]
 
     layouts = [layout(tp, dp) for dp in range(128) for tp in range(8)]
-    plans = assign_writers(merge_layouts(layouts), 1024)
+    plans = planned_writes(layouts)
     loads = [
         sum(box.volume * specs[position].itemsize for position, box in plan)
         for specs, plan in zip(layouts, plans, strict=True)
@@ -117,8 +125,6 @@ def test_a_thousand_ranks_of_tensor_and_data_parallelism_are_balanced():
 
 def test_a_huge_shard_is_stored_in_bounded_chunks():
     shape = (3, 1 << 30)
-    [plan] = assign_writers(
-        merge_layouts([[ShardSpec("w", "int16", 2, shape, Box.whole(shape), True)]]), 1
-    )
+    [plan] = planned_writes([[ShardSpec("w", "int16", 2, shape, Box.whole(shape), True)]])
     assert find_cover_fault(Box.whole(shape), [box for _, box in plan]) is None
     assert max(box.volume * 2 for _, box in plan) <= MAX_CHUNK_BYTES
