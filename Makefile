@@ -14,7 +14,7 @@ QUICK := tests/unit tests/packaging/test_surface.py tests/packaging/test_manual.
 # Each gets a folder of its own, beside the release that constraints.txt names.
 MEGATRONS := $(addprefix $(VENV)/megatron/,0.13.1 0.19.2 0.21.0)
 
-.PHONY: demo quick test test-all lint bench stress
+.PHONY: demo quick test test-all lint bench gpu stress
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/demo/run.py
@@ -36,6 +36,11 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# With the machine's own torch, since the constraints name a build for the CPU: make gpu BIN=...
+gpu:
+	$(BIN)/python -m pytest -m gpu tests/gpu
+	$(BIN)/python benchmarks/cuda.py $(ARGS)
 
 stress: $(VENV)/.dev
 	$(BIN)/python -m tests.stress $(ARGS)

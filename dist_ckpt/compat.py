@@ -37,6 +37,16 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """On a GPU, dense tensors of one dtype take a few launches between them."""
+    torch._foreach_copy_(targets, sources)
+
+
+def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """The constructor, which a wrapper may skip, puts the hooks around its class's `step`."""
+    return bool(getattr(type(optimizer).step, "hooked", False))
+
+
 def local_tensor(dtensor: Any) -> Any:
     """Not through `to_local`, which takes a view that a subclass may not give."""
     return dtensor._local_tensor

@@ -53,6 +53,11 @@ def is_raw(tensor: torch.Tensor) -> bool:
     return is_plain and not (tensor.is_conj() or tensor.is_neg())
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """As `is_raw` for a plain tensor, on any device."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def axes_in_memory(tensor: torch.Tensor) -> list[int] | None:
     """The order of axes in which the tensor is contiguous, if there is one."""
     order = list(range(tensor.ndim))
@@ -82,21 +87,21 @@ def allocate(nbytes: int, *, pinned: bool = False) -> tuple[torch.Tensor, memory
     return tensor, raw_memory(tensor) or memoryview(bytearray())
 
 
-def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """An integer view where there is one: the rarer dtypes have no copy or fill kernels."""
     if type(tensor) not in PLAIN_TYPES or tensor.is_complex() or tensor.is_neg():
         return tensor
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
-def copy_values(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> None:
+def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:
     """`copy_` for every dtype, for parameters and for inference tensors."""
     with torch.inference_mode():
         if target.dtype == source.dtype:
-            target_bits, source_bits = _as_bits(target), _as_bits(source)
+            target_bits, source_bits = as_bits(target), as_bits(source)
             if target_bits.dtype == source_bits.dtype:
                 target, source = target_bits, source_bits
-        target.copy_(source, non_blocking=non_blocking)
+        target.copy_(source)
 
 
 def wait_for_devices(tensors: Iterable[torch.Tensor]) -> None:
@@ -167,11 +172,18 @@ class ShardMemory:
         def fill(part: Box, target: torch.Tensor) -> None:
             copy_values(target, values[part.slices_in(region)])
 
-        yield from stage(fill, values.dtype, region, max_bytes, pinned=values.is_cuda)
+        yield from stage(fill, values.dtype, region, max_bytes)
+
+    def on_cuda(self, region: Box) -> torch.Tensor | None:
+        """The region as a view, if that is of a plain CUDA tensor."""
+        if not (self.tensor.is_cuda and type(self.tensor) in PLAIN_TYPES):
+            return None
+        is_whole = region == self.box and self.tensor.shape == region.sizes
+        return self.tensor if is_whole else self.view(region)
 
     def zero(self) -> None:
         with torch.inference_mode():
-            _as_bits(self.tensor.detach()).zero_()
+            as_bits(self.tensor.detach()).zero_()
 
 
 @lru_cache(maxsize=4096)
@@ -192,12 +204,10 @@ def stage(
     dtype: torch.dtype,
     region: Box,
     max_bytes: int,
-    *,
-    pinned: bool = False,
 ) -> Iterator[memoryview]:
     """The bytes of a region, as `fill` puts one part after another into the same buffer."""
     capacity = max(1, min(max_bytes // dtype.itemsize, region.volume))
-    buffer, memory = allocate(capacity * dtype.itemsize, pinned=pinned)
+    buffer, memory = allocate(capacity * dtype.itemsize)
     for part in split_by_volume(region, capacity):
         nbytes = part.volume * dtype.itemsize
         fill(part, buffer[:nbytes].view(dtype).view(part.sizes))

@@ -31,6 +31,12 @@ def positive_int(name: str, value: object) -> int:
     return int(value)
 
 
+def byte_count(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or int(value) < 0:
+        raise CheckpointingException(f"{name} must be an int of at least 0, not {value!r}")
+    return int(value)
+
+
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     try:
         return {

@@ -43,6 +43,7 @@ def load(
     sharded_strategy: LoadShardedStrategy | StrategyName | None = None,
     common_strategy: tuple[str, int] | None = None,
     verify_integrity: bool = False,
+    blocking_copies: bool = False,
 ) -> Any:
     """Fill the leaves' tensors in place, whatever layout saved them. All ranks must call it.
 
@@ -64,6 +65,7 @@ def load(
         sharded_strategy: Megatron's name for `strategy`.
         common_strategy: Accepted for Megatron's callers; there is only ("torch", 1).
         verify_integrity: First compare all files with Megatron's list of SHA-256 digests.
+        blocking_copies: Copy to CUDA tensors one piece at a time, without streams or pinned memory.
 
     Returns:
         The stored common state, with loaded values in the places of the leaves. With a `RETURN_*`
@@ -86,6 +88,7 @@ def load(
             else ranks_at_once,
             share_reads=bool(share_reads) or asks_to_share_reads(chosen),
             with_manifest=bool(verify_integrity),
+            blocking_copies=bool(blocking_copies),
             keep_first=not isinstance(sharded_state_dict, LiveState),
         )
 

@@ -15,11 +15,12 @@ from ..plugins.writing import SaveShardedStrategy
 from ..reporting import StatsCallback
 from ..runtime import runtime
 from ..saving.job import SaveJob
-from ..saving.prepare import SaveOptions, prepare
+from ..saving.local_state import LocalState
+from ..saving.prepare import PreparedSave, SaveOptions, prepare
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
-from .arguments import checked_metrics, chosen_strategy, finalize_saves_to, positive_int
+from .arguments import byte_count, checked_metrics, chosen_strategy, finalize_saves_to, positive_int
 from .request import AsyncRequest, request_for
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ def save(
     preprocess_common_before_consistancy_check: Callable[[StateDict], Any] | None = None,
     async_strategy: str | None = None,
     verify_integrity: bool = False,
+    device_memory_budget: int = 0,
+    blocking_copies: bool = False,
 ) -> AsyncRequest | None:
     """Save a sharded state dict, atomically and durably. All ranks must call it.
 
@@ -79,6 +82,9 @@ def save(
         async_strategy: Accepted for Megatron's callers; it has no effect.
         verify_integrity: Also write Megatron's list of SHA-256 digests. The first rank reads the
             whole checkpoint again for it.
+        device_memory_budget: An asynchronous save first clones up to this many bytes of CUDA
+            tensors on their device, and copies those to the host while training goes on.
+        blocking_copies: Copy CUDA tensors one piece at a time, without streams or pinned memory.
     """
     keywords = locals().copy()
     del keywords["sharded_state_dict"], keywords["checkpoint_dir"]
@@ -98,9 +104,38 @@ def start_save(
 
     Call it `uninterrupted`, together with what takes charge of the job.
     """
-    bound = _SIGNATURE.bind(sharded_state_dict, checkpoint_dir, **keywords)
-    bound.apply_defaults()
-    given = SimpleNamespace(**bound.arguments)
+    given = _with_defaults(keywords)
+    if not given.async_sharded_save:
+        finalize_saves_to(checkpoint_dir, given.storage_options, given.process_group)
+    label = f"save {redact_url(checkpoint_dir)}"
+    operation = CollectiveCall(given.process_group, label, given.timeout, internal.get("step"))
+    try:
+        prepared, local = prepare_save(
+            operation, sharded_state_dict, checkpoint_dir, internal, keywords
+        )
+        if prepared.options.before_staging:
+            prepared.options.before_staging(prepared.announcement)
+        job = SaveJob(operation, prepared)
+    except BaseException as error:
+        operation.close(error)
+        raise
+    if not given.async_sharded_save:
+        job.save_now(local)
+        return job
+    job.stage(local)
+    with runtime.deferring_termination():
+        job.go_to_background()
+    return job
+
+
+def prepare_save(
+    operation: CollectiveCall,
+    sharded_state_dict: Mapping[Any, Any],
+    checkpoint_dir: Location,
+    internal: Mapping[str, Any],
+    keywords: Mapping[str, Any],
+) -> tuple[PreparedSave, LocalState]:
+    given = _with_defaults(keywords)
 
     def options() -> SaveOptions:
         strategy = chosen_strategy(given.strategy, given.sharded_strategy, given.common_strategy)
@@ -117,32 +152,22 @@ def start_save(
             on_stats=given.on_stats,
             asynchronous=bool(given.async_sharded_save),
             overlap_staging=bool(given.async_sharded_save and given.overlap_staging),
+            device_memory_budget=byte_count("device_memory_budget", given.device_memory_budget),
+            blocking_copies=bool(given.blocking_copies),
             keep_placeholders=bool(given.keep_placeholders),
             with_manifest=bool(given.verify_integrity),
             max_in_flight=positive_int("max_in_flight", given.max_in_flight),
             **internal,
         )
 
-    if not given.async_sharded_save:
-        finalize_saves_to(checkpoint_dir, given.storage_options, given.process_group)
-    label = f"save {redact_url(checkpoint_dir)}"
-    operation = CollectiveCall(given.process_group, label, given.timeout, internal.get("step"))
-    try:
-        with runtime.interruptible():
-            prepared, local = prepare(operation, sharded_state_dict, options)
-        if prepared.options.before_staging:
-            prepared.options.before_staging(prepared.announcement)
-        job = SaveJob(operation, prepared)
-    except BaseException as error:
-        operation.close(error)
-        raise
-    if not given.async_sharded_save:
-        job.save_now(local)
-        return job
-    job.stage(local)
-    with runtime.deferring_termination():
-        job.go_to_background()
-    return job
+    with runtime.interruptible():
+        return prepare(operation, sharded_state_dict, options)
+
+
+def _with_defaults(keywords: Mapping[str, Any]) -> SimpleNamespace:
+    bound = _SIGNATURE.bind(None, None, **keywords)
+    bound.apply_defaults()
+    return SimpleNamespace(**bound.arguments)
 
 
 _SIGNATURE = inspect.signature(save)

@@ -20,12 +20,14 @@ from ..plugins.writing import SaveShardedStrategy
 from ..reporting import CheckpointStats, StatsCallback
 from ..runtime import runtime
 from ..saving.job import SaveJob
+from ..saving.staging import pin
 from ..storage.location import Location
 from .arguments import positive_int
 from .queue import AsyncCallsQueue
 from .save import start_save
 
 if TYPE_CHECKING:
+    import torch
     from torch.distributed import ProcessGroup
 
 
@@ -36,6 +38,16 @@ class SaveQueue(AsyncCallsQueue):
         super().__init__(persistent, **options)
         self._buffers = BufferPool()
         runtime.when_collected(owner, self._buffers.keep_none)
+
+    def prepare_buffer(self, nbytes: int, room: int, device: torch.device | None) -> None:
+        """In the background. It is pinned for `device`, if there is one."""
+        self._track()
+        if self._buffers:
+            self._buffers.prepare(nbytes, room, lambda own: device and pin(own, device))
+
+    def with_buffers(self, internal: Mapping[str, Any]) -> dict[str, Any]:
+        self._track()
+        return {**internal, "buffers": self._buffers}
 
     def make_room(self, options: Mapping[str, Any]) -> None:
         self.finalize_all_but(positive_int("max_in_flight", options.get("max_in_flight", 2)) - 1)
@@ -53,12 +65,10 @@ class SaveQueue(AsyncCallsQueue):
         The first rank says which those are. A poll would not do, since after Ctrl-C the ranks may
         have polled a different number of times. Call it `uninterrupted`.
         """
-        self._track()
         jobs = (own.job for own in self._scheduled)
         unwritten = [*dropwhile(lambda job: not job.operation.rank and job.seems_due(), jobs)]
         internal = {
-            **internal,
-            "buffers": self._buffers,
+            **self.with_buffers(internal),
             "announcement": {**internal.get("announcement", {}), "unwritten": len(unwritten)},
             "before_staging": lambda first: attempt(
                 partial(self.finalize_all_but, first["unwritten"])

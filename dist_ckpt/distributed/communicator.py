@@ -7,6 +7,7 @@ training group is never touched, a missed deadline shows who is absent, and it b
 from __future__ import annotations
 
 import pickle
+import socket
 import threading
 import uuid
 import weakref
@@ -18,6 +19,7 @@ import torch.distributed as dist
 
 from .. import clock
 from ..errors import CheckpointingException
+from .host import host_name, own_cores
 from .liveness import ProcessId, has_ended, this_process
 from .store_caller import StoreCaller
 
@@ -76,6 +78,18 @@ class Communicator(ABC):
     def dead_neighbours(self) -> list[int]:
         """Those of the two adjacent ranks that are known to have died."""
         return []
+
+    def ranks_on_host(self) -> int:
+        """Known once all ranks have played a round."""
+        return 1
+
+    def first_host(self) -> str:
+        """A host that all ranks reach."""
+        return socket.gethostname()
+
+    def cores(self) -> int:
+        """This rank's share of its host's."""
+        return own_cores(self.ranks_on_host())
 
     def private_store(self, key: str) -> Any:
         raise CheckpointingException("A single process has nobody to exchange data with")
@@ -152,6 +166,7 @@ class StoreCommunicator(Communicator):
         self._deferred: list[tuple[str, object]] = []
         self._neighbours: dict[int, ProcessId | None] = {}
         self._has_greeted = False
+        self._ranks_on_host = 0
         self._silence = _SHORTEST_SILENCE
         self._caller = StoreCaller()
         weakref.finalize(self, self._caller.close).atexit = False
@@ -161,7 +176,7 @@ class StoreCommunicator(Communicator):
         if not self._has_greeted:
             self._ask("append", _GREETINGS, "" if self.rank == 0 else f"{self._nonce} ")
             if self.rank == 0:
-                self.put("process/0", this_process())
+                self._introduce()
             self._has_greeted = True
 
     # A store can outlive a job that is restarted, so keys carry a prefix that is new each time.
@@ -180,7 +195,7 @@ class StoreCommunicator(Communicator):
             if not self._ask("check", [welcome]):
                 return False
             self._prefix = self._ask("get", welcome).decode()
-            self.put(f"process/{self.rank}", this_process())
+            self._introduce()
             while self._deferred:
                 self.settle(*self._deferred.pop())
         return True
@@ -234,6 +249,20 @@ class StoreCommunicator(Communicator):
             if rank not in self._neighbours and self.has(f"process/{rank}"):
                 [self._neighbours[rank]] = self.get([f"process/{rank}"])
         return [rank for rank, process in self._neighbours.items() if has_ended(process)]
+
+    def ranks_on_host(self) -> int:
+        self._ranks_on_host = self._ranks_on_host or self.add(f"host/{host_name()}", 0)
+        return max(1, self._ranks_on_host)
+
+    def first_host(self) -> str:
+        store = self._store
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        return str(store.host) if hasattr(store, "host") else super().first_host()
+
+    def _introduce(self) -> None:
+        self.put(f"process/{self.rank}", this_process())
+        self.add(f"host/{host_name()}", 1)
 
     def _ask(self, method: str, *arguments: object) -> Any:
         return self._caller.call(self._silence, getattr(self._store, method), *arguments)

@@ -1,4 +1,4 @@
-"""Which machine this is, and how much memory it has left."""
+"""Which machine this is, and how many cores and how much memory it has for us."""
 
 from __future__ import annotations
 
@@ -16,6 +16,16 @@ _CGROUPS = Path("/sys/fs/cgroup")
 def host_name() -> str:
     process = this_process()
     return process.host.split()[0] if process else socket.gethostname()
+
+
+def own_cores(ranks_on_host: int) -> int:
+    """This rank's share of the host's or the container's, unless it is bound to fewer."""
+    total = os.cpu_count() or 1
+    quota, _, period = _read(_CGROUPS / "cpu.max").strip().partition(" ")
+    if quota.isdigit():
+        total = min(total, int(quota) // int(period))
+    bound = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    return min(bound, total // ranks_on_host)
 
 
 def free_memory() -> int:

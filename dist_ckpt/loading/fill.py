@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
+from ..device.uploads import Uploads
 from ..errors import CheckpointCorruptError, CheckpointLayoutError, abridge
 from ..geometry import Box
 from ..memory import ShardMemory, can_cast, cast_is_exact, dtype_named, wait_for_devices
@@ -78,6 +80,8 @@ class ShardLoader:
         decoder: Decoder,
         memory_budget: int,
         parts: Mapping[int, Sequence[Box]] = MappingProxyType({}),
+        *,
+        blocking_copies: bool = False,
     ) -> list[Any]:
         """The value of each leaf; ABSENT where the checkpoint lacks it.
 
@@ -89,6 +93,7 @@ class ShardLoader:
         reads: list[TensorRead] = []
         padded: list[ShardMemory] = []
         objects: dict[int, ObjectRead] = {}
+        uploads = None
         for position, (spec, sources) in enumerate(zip(shards.layout, self._sources, strict=True)):
             number = shards.leaf_at[position]
             if sources is None:
@@ -103,6 +108,8 @@ class ShardLoader:
                     self._staged[number] = torch.empty(data.shape, dtype=data.dtype, device="cpu")
             if spec.box is not None:
                 memory = shards.memory(position, self._staged.get(number, values[number]), spec.box)
+                if uploads is None and memory.tensor.is_cuda and not blocking_copies:
+                    uploads = Uploads(memory.tensor.device)
                 dtype = dtype_named(self._reader.tensors[spec.key].dtype)
                 chunks = self._reader.chunks(spec.key)
                 regions: Sequence[tuple[int, Box]] = sources.regions
@@ -113,7 +120,8 @@ class ShardLoader:
                     )
                     regions = [(at, box) for at, box in met if box]
                 for index, region in regions:
-                    reads.append(TensorRead(spec.key, index, chunks[index], region, dtype, memory))
+                    where = index, chunks[index], region
+                    reads.append(TensorRead(spec.key, *where, dtype, memory, uploads))
                 if sources.padded:
                     padded.append(memory)
 
@@ -122,7 +130,9 @@ class ShardLoader:
             for memory in padded:
                 memory.zero()
             wait_for_devices(memory.tensor for memory in padded)
-            self._reader.read(ReadJob(reads, [*objects.values()], decoder.verify, memory_budget))
+            job = ReadJob(reads, [*objects.values()], decoder.verify, memory_budget, uploads)
+            with closing(uploads) if uploads else nullcontext():
+                self._reader.read(job)
             wait_for_devices(tensors)
         for tensor_read in reads:
             tensor_read.check_filled()

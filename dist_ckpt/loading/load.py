@@ -52,6 +52,7 @@ class LoadOptions:
     ranks_at_once: int | Literal["auto"] | None
     share_reads: bool
     with_manifest: bool = False
+    blocking_copies: bool = False
     # Whether all ranks get the plain values that only the first rank had.
     keep_first: bool = True
 
@@ -163,6 +164,7 @@ class Load:
 
     def _open(self, located: CheckpointRef, first_location: str) -> None:
         guard, strategy = self._guard, self.options.strategy
+        guard.use_cores(self._operation.communicator.cores())
         try:
             self._checkpoint = guard.run(lambda: Checkpoint(guard, located, strategy))
         except CheckpointNotFoundError as error:
@@ -175,7 +177,11 @@ class Load:
     def _request(self, state: Mapping[Any, Any]) -> _Request:
         options, operation = self.options, self._operation
         self._source = source = CheckpointSource(
-            self._guard, self._checkpoint, self._decoder, options.memory_budget
+            self._guard,
+            self._checkpoint,
+            self._decoder,
+            options.memory_budget,
+            blocking_copies=options.blocking_copies,
         )
         self._stored = stored = LoadContext(
             source, operation.rank, operation.size, options.strict not in RAISING
@@ -262,7 +268,8 @@ class Load:
         with taking(plan.turn, self._operation):
             self._common = read_own_values(self._source, stored, self._tree, others, plan.unasked)
             self._tree.absorb(self._common)
-            self._values = self._guard.run(lambda: self._loader.fill(self._decoder, budget, parts))
+            fill = partial(self._loader.fill, blocking_copies=options.blocking_copies)
+            self._values = self._guard.run(partial(fill, self._decoder, budget, parts))
 
     def _assemble(self) -> None:
         self._loader.finish()

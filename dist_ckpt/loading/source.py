@@ -28,9 +28,11 @@ class CheckpointSource:
         checkpoint: Checkpoint,
         decoder: Decoder,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
+        *,
+        blocking_copies: bool = False,
     ) -> None:
         self._guard, self._checkpoint, self.decoder = guard, checkpoint, decoder
-        self._memory_budget = memory_budget
+        self._memory_budget, self._is_blocking = memory_budget, blocking_copies
         reader = checkpoint.reader
         self.tensors, self.object_keys = reader.tensors, reader.object_keys
         self.unsupported = reader.unsupported
@@ -84,6 +86,6 @@ class CheckpointSource:
         def work() -> list[torch.Tensor]:
             shards = LocalShards(leaves)
             loader = ShardLoader(self._checkpoint, shards, StrictHandling.RAISE_UNEXPECTED)
-            return loader.fill(self.decoder, self._memory_budget)
+            return loader.fill(self.decoder, self._memory_budget, blocking_copies=self._is_blocking)
 
         return self._guard.run(work)

@@ -67,7 +67,7 @@ class BlobReader:
         self._lock = threading.Lock()
 
     def ranges(self, job: ReadJob) -> RangeReader:
-        return RangeReader(self._store, self._thread_count, job.memory_budget, job.verify)
+        return job._ranges(self._store, self._thread_count)
 
     def read(self, wanted: Iterable[Wanted], job: ReadJob) -> None:
         ranges = self.ranges(job)

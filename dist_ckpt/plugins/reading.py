@@ -12,6 +12,7 @@ from ..commit.record import DCP_METADATA
 from ..errors import CheckpointCorruptError, CheckpointingException
 from ..geometry import Box
 from ..planning.layout import TensorInfo
+from ..storage.ranged import RangeReader, Scratch
 from ..storage.store import Bytes, Store
 
 if TYPE_CHECKING:
@@ -48,6 +49,10 @@ class ReadJob:
     objects: Sequence[ObjectRead]
     verify: bool
     memory_budget: int
+    _scratch: Scratch | None = None  # The destinations' own, if they are on a GPU.
+
+    def _ranges(self, store: Store, thread_count: int) -> RangeReader:
+        return RangeReader(store, thread_count, self.memory_budget, self.verify, self._scratch)
 
 
 class CheckpointReader(ABC):

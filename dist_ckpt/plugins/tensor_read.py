@@ -8,8 +8,9 @@ from functools import lru_cache, partial
 
 import torch
 
+from ..device.uploads import Uploads
 from ..errors import CheckpointCorruptError, CheckpointingException
-from ..geometry import Box, cut, flat_span, outermost_axis, row_major_strides
+from ..geometry import Box, Shape, cut, flat_span, outermost_axis, row_major_strides
 from ..memory import ShardMemory, copy_values
 from ..storage.ranged import Slab
 from ..storage.store import Bytes
@@ -28,6 +29,7 @@ class TensorRead:
     region: Box
     dtype: torch.dtype  # As stored.
     _destination: ShardMemory
+    _uploads: Uploads | None = None
     _filled: bool = False
 
     def fill(self, data: Bytes) -> None:
@@ -87,8 +89,15 @@ class TensorRead:
         same_dtype = self._destination.tensor.dtype is self.dtype
         if same_dtype and self._destination.take_rows(region, data, self.chunk.sizes):
             return
-        flat = torch.frombuffer(data, dtype=self.dtype)
-        values = flat.as_strided(region.sizes, row_major_strides(self.chunk.sizes))
+        self._take(region, data, row_major_strides(self.chunk.sizes))
+
+    def _take(self, region: Box, data: memoryview, strides: Shape) -> None:
+        self._filled = True
+        if self._uploads and self._uploads.deliver(
+            self._destination.on_cuda(region), data, self.dtype, strides
+        ):
+            return
+        values = torch.frombuffer(data, dtype=self.dtype).as_strided(region.sizes, strides)
         copy_values(self._destination.view(region), values)
 
 

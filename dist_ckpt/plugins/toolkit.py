@@ -28,6 +28,7 @@ from ..errors import (
     CheckpointCorruptError,
     CheckpointingException,
     CheckpointLayoutError,
+    CheckpointStorageError,
     abridge,
     name_ranks,
     parsing,
@@ -42,7 +43,8 @@ from ..geometry import (
     within_bounds,
 )
 from ..planning.layout import TensorInfo, object_name, parse_object_name
-from ..planning.table import PackedShards, ShardTable, numbering, pack_shards, unpack_box
+from ..planning.table import NO_BOX, PackedShards, ShardTable, numbering, pack_shards, unpack_box
+from ..reporting import log
 from ..serialization.archive import MAGIC, PICKLE, Archive
 from ..serialization.limits import (
     MAX_INFLATED_BYTES,
@@ -92,10 +94,12 @@ from .streams import DEFLATE, PIECE_BYTES, ZSTD, Layer, open_stream, read_some, 
 from .writing import (
     DEFAULT_COPY_AHEAD,
     Chunk,
+    EarlierSave,
     SaveShardedStrategy,
     SaveSummary,
     TensorChunk,
     WriteJob,
+    in_turn,
 )
 
 if TYPE_CHECKING:

@@ -57,6 +57,9 @@ class View(NamedTuple):
             yield from self._slabs(read, part, strides, slab_bytes, gap_bytes)
 
     def _copy_out(self, read: TensorRead, region: Box, strides: Shape, data: memoryview) -> None:
+        if not (self.is_conj or self.is_neg):
+            read._take(region, data, strides)
+            return
         flat = torch.frombuffer(data, dtype=read.dtype)
         flat = flat.conj().resolve_conj() if self.is_conj else flat
         flat = flat.neg() if self.is_neg else flat

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..device.streaming import DEFAULT_COPY_AHEAD as DEFAULT_COPY_AHEAD
+from ..device.streaming import DeviceBytes, streaming
 from ..geometry import Box, Shape
 from ..planning.layout import TensorInfo
 from ..storage.store import Bytes, Store
-
-DEFAULT_COPY_AHEAD = 10_000_000
 
 # Buffers that stay valid, or a function that stages pieces of a given size through one buffer.
 Content = Sequence[Bytes] | Callable[[int], Iterable[Bytes]]
@@ -43,6 +43,31 @@ class TensorChunk(Chunk):
     box: Box
 
 
+def in_turn(
+    chunks: Sequence[Chunk], copy_ahead: int
+) -> Generator[tuple[Chunk, Iterable[Bytes]], None, None]:
+    """Each chunk with its `pieces`, for a caller that takes all. A GPU then copies ahead."""
+    with streaming((chunk._content for chunk in chunks), copy_ahead) as take:
+        for chunk in chunks:
+            own = chunk._content
+            yield chunk, take(own) if isinstance(own, DeviceBytes) else chunk.pieces(copy_ahead)
+
+
+@dataclass(frozen=True)
+class EarlierSave:
+    """This rank's part of the save before, whose files a new save may share."""
+
+    store: Store  # Holds both saves.
+    folder: str
+    receipt: Any  # What `write` returned. Empty if nothing is to be reused this time.
+    new_folder: str
+
+    def share(self, source: str, name: str) -> bool:
+        """Make a file of the new save without writing its bytes, if the storage can."""
+        give = self.store.copy if self.store.has_atomic_put else self.store.link
+        return give(source, f"{self.new_folder}/{name}")
+
+
 @dataclass(frozen=True)
 class WriteJob:
     """One rank's share of a save. No other rank has any of these bytes in its share."""
@@ -55,6 +80,7 @@ class WriteJob:
     timeout: float  # In seconds, for any waiting that the strategy does itself.
     # For keys that came as Megatron's own flattened ranges: the shape of a cell of their grid.
     flat_cells: Mapping[str, Shape] = field(default_factory=dict)
+    _earlier: EarlierSave | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +101,7 @@ class SaveShardedStrategy(ABC):
 
     # Whether copies of a shard share the writing. Otherwise the main replica writes all of it.
     spread_replicas = True
+    _reuses_files = False  # Whether `write` makes use of an `EarlierSave`.
 
     def __init__(self, backend: str, version: int) -> None:
         self.backend = backend

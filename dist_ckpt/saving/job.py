@@ -6,13 +6,14 @@ import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from statistics import median_low
 from typing import Any, NamedTuple
 
 from ..background.job import Finalizer, Job, JobState
 from ..background.pending import pending
-from ..background.process import WorkerProcess, pack_task
+from ..background.process import WorkerProcess
 from ..commit.record import CLAIM
 from ..commit.transaction import in_doubt
 from ..concurrency import Cancelled, alongside
@@ -25,7 +26,7 @@ from ..storage.urls import redact_url
 from .local_state import LocalState
 from .prepare import PreparedSave
 from .publisher import Publisher
-from .rank_write import RankWrite, WriteReceipt
+from .rank_write import EarlierWrite, RankWrite, WriteReceipt
 from .staging import Snapshot
 
 _MAY_COUNT = ". It still counts if it has committed itself already"
@@ -85,6 +86,8 @@ class SaveJob(Job):
         def copy() -> None:
             self.snapshot = Snapshot(self.operation, self.prepared, local)
             self._nbytes = self.snapshot.nbytes
+            if self._options.on_staged:
+                self._options.on_staged(self.prepared, self.snapshot)
 
         try:
             self._claim(copy)
@@ -94,7 +97,7 @@ class SaveJob(Job):
 
     def wait_staged(self) -> None:
         if self.snapshot:
-            self.snapshot.wait()
+            self.snapshot.wait_staged()
 
     def note_scheduled(self, finalize_in_turn: Callable[[], None]) -> None:
         """From now on, others may wait for the save's buffer, and have the save finalized."""
@@ -166,7 +169,7 @@ class SaveJob(Job):
             raise CheckpointStorageError(
                 f"This rank does not see {guard.store.path(folder)}, which rank 0 "
                 "created. All ranks must save to one shared directory, not to node-local disks, "
-                "and no other job may be saving there"
+                "and no other job may be saving there. CheckpointManager's local_dir is for those"
             ) from None
 
     def _write(self, local: LocalState) -> _Written | None:
@@ -180,10 +183,11 @@ class SaveJob(Job):
                     self.operation.rank,
                     local.tensor_chunks(plan.writes),
                     local.object_chunks(plan.writes),
-                    local.common_members(folder),
+                    local.streamed_members(folder),
                     plan.note,
                     self.prepared.finite,
                     local.flat_cells,
+                    self._earlier(),
                 )
                 self._nbytes = sum(chunk.nbytes for chunk in (*share.tensors, *share.objects))
                 # A guard of its own, so that cancelling the write does not prevent cleaning up.
@@ -199,24 +203,23 @@ class SaveJob(Job):
     def _work(self, worker: WorkerProcess | None) -> _Written | None:
         if (snapshot := self.snapshot) is None:
             raise CheckpointingException(f"Nothing is staged for {self.title}")
-        staged, buffer = snapshot.staged_write, snapshot.buffer
         try:
             snapshot.wait()
             if self._is_cancelled:
                 return None
-            if worker:
-                task = pack_task(staged.write)
-                receipt, seconds = worker.run(
-                    task, buffer.descriptor, staged.timeout, self._check_in
-                )
-            else:
-                receipt, seconds = staged.write(buffer.memory, self._check_in)
+            staged = replace(snapshot.staged_write, earlier=self._earlier())
+            receipt, seconds = staged.write_in(worker, snapshot.buffer, self._check_in)
         finally:
             snapshot.release()
         self._stopwatch.seconds["writing"] = seconds
         return self._timed(receipt)
 
+    def _earlier(self) -> EarlierWrite | None:
+        return self._options.reuse.earlier() if self._options.reuse else None
+
     def _timed(self, receipt: WriteReceipt | bytes) -> _Written:
+        if self._options.reuse:
+            self._options.reuse.note(self.prepared.folder, receipt)
         return _Written(receipt, self._stopwatch.seconds["writing"] - self.operation.waited_seconds)
 
     def _go_ahead(self, previous: Job | None) -> None:

@@ -12,12 +12,13 @@ import torch
 from ..adapters.dispatch import SaveAdapters
 from ..adapters.recording import Recording, Revisions, check_distinct_keys
 from ..commit.record import OWNER_MEMBER
+from ..device.downloads import CudaBytes
 from ..errors import CheckpointingException, CheckpointLayoutError
 from ..geometry import Box
 from ..memory import ShardMemory, dtype_name, stage
 from ..planning.layout import OBJECT, ShardSpec, TensorInfo
 from ..planning.writers import Assignment
-from ..plugins.writing import Chunk, TensorChunk
+from ..plugins.writing import Chunk, Content, TensorChunk
 from ..serialization.encoding import (
     Encoded,
     MemberData,
@@ -27,6 +28,7 @@ from ..serialization.encoding import (
     encode_as_loaded,
 )
 from ..serialization.fingerprint import digest, fingerprint
+from ..serialization.packing import Members
 from ..state.kinds import Kind, Path, entries, key_of, kind_of
 from ..state.leaves import StateDict, StreamedTensor
 from ..state.notes import NOTES, Notes
@@ -44,10 +46,15 @@ class TensorPart(NamedTuple):
     shard: ShardMemory
     box: Box
 
-    def chunk(self) -> TensorChunk:
+    def chunk(self, blocking_copies: bool) -> TensorChunk:
         spec, shard, box = self
-        memory = shard.memory(box)
-        content = partial(shard.staged, box) if memory is None else (memory,)
+        content: Content
+        if (memory := shard.memory(box)) is not None:
+            content = (memory,)
+        elif not blocking_copies and (view := shard.on_cuda(box)) is not None:
+            content = CudaBytes(view)
+        else:
+            content = partial(shard.staged, box)
         info = TensorInfo(spec.dtype, spec.shape)
         return TensorChunk(spec.key, box.volume * spec.itemsize, content, info, box)
 
@@ -64,11 +71,12 @@ class LocalState:
         size: int,
         replicas_may_write: bool,
         keep_placeholders: bool = False,
+        blocking_copies: bool = False,
         revisions: Revisions | None = None,
     ) -> None:
         self.recording = Recording(revisions or Revisions())
         self._tree = tree = StateTree(state, SaveAdapters(state, rank, size, self.recording))
-        self._keep_placeholders = keep_placeholders
+        self._keep_placeholders, self._blocking_copies = keep_placeholders, blocking_copies
         self._shards = LocalShards(tree.leaves)
         self.layout, self.flat_cells = self._shards.layout, self._shards.flat_cells
         self.tensors: list[torch.Tensor] = []
@@ -122,11 +130,18 @@ class LocalState:
                 data = self._shards.leaf(position).data
                 yield TensorPart(spec, self._shards.memory(position, data, spec.box or box), box)
 
+    def on_cuda(self) -> bytes:
+        """For each position, whether its data is on a CUDA device. Empty if none is."""
+        if not any(tensor.is_cuda for tensor in self.tensors):
+            return b""
+        data = (self._shards.leaf(position).data for position in range(len(self.layout)))
+        return bytes(isinstance(own, torch.Tensor) and own.is_cuda for own in data)
+
     def whole_data(self, position: int, box: Box) -> torch.Tensor | None:
         return self._shards.whole_data(position, box)
 
     def tensor_chunks(self, assignments: Sequence[Assignment]) -> list[TensorChunk]:
-        chunks = [part.chunk() for part in self.tensor_parts(assignments)]
+        chunks = [part.chunk(self._blocking_copies) for part in self.tensor_parts(assignments)]
         for position, box in assignments if self.streamed else ():
             if leaf := self.streamed.get(position):
                 spec, content = self.layout[position], partial(stage, leaf.fill, leaf.dtype, box)
@@ -146,6 +161,15 @@ class LocalState:
         """OWNER_MEMBER must stay the first: `common_name` looks for it in the file's head."""
         encoded = self._encoded_common
         return encoded.members({OWNER_MEMBER: folder.encode()} | self._notes) if encoded else {}
+
+    def streamed_members(self, folder: str) -> Members:
+        """`common_members` for a save that takes no snapshot."""
+        return {
+            name: CudaBytes(data.tensor)
+            if isinstance(data, TensorBytes) and data.tensor.is_cuda and not self._blocking_copies
+            else data
+            for name, data in self.common_members(folder).items()
+        }
 
     def finite_check(self) -> FiniteCheck:
         """Of what has a key and is no buffer, and of plain tensors that are clearly trained."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from ..adapters.recording import Revisions
 from ..background.buffers import BufferPool
@@ -24,8 +26,24 @@ from ..storage.location import Location, StorageOptions, open_store
 from ..storage.urls import redact_url
 from .finite import FiniteCheck
 from .local_state import LocalState
+from .rank_write import EarlierWrite, WriteReceipt
 from .reconciling import Summary, reconcile, summarize
 from .replicas import compare_samples, compare_whole
+
+
+class Promise(NamedTuple):
+    """The CUDA tensors that only an optimizer's step will change."""
+
+    addresses: Collection[int]
+    tensors: Mapping[str, torch.Tensor]
+
+
+class Reuse(Protocol):
+    """Links a save to the one before it, whose write on this rank is over by then."""
+
+    def earlier(self) -> EarlierWrite: ...
+
+    def note(self, folder: str, receipt: WriteReceipt | bytes) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +59,9 @@ class SaveOptions:
     on_stats: StatsCallback = None
     asynchronous: bool = False
     overlap_staging: bool = False
+    promise: Callable[[], Promise] | None = None  # Limits `overlap_staging` to its tensors.
+    device_memory_budget: int = 0
+    blocking_copies: bool = False
     max_in_flight: int = 2
     keep_placeholders: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -50,6 +71,8 @@ class SaveOptions:
     unite: bool = True  # Whether to store the plain values that the first rank lacks.
     auto_commit: bool = False
     on_commit: Callable[[], object] | None = None  # On the first rank, on whichever thread commits.
+    on_staged: Callable[[PreparedSave, Any], object] | None = None  # Gets the snapshot.
+    reuse: Reuse | None = None
     buffers: BufferPool | None = None
     step: int | None = None  # A manager's, by which the ranks' calls are matched.
     announcement: Mapping[str, Any] = field(default_factory=dict)  # The first rank's reaches all.
@@ -124,6 +147,7 @@ def prepare(
         )
         if revisions is None:
             break
+    own.guard.use_cores(operation.communicator.cores())
     plan = own.offers[plan_id] if plan_id else _plan_anew(operation, own)
     if own.options.validate:
         operation.communicator.may_be_out_of_step = False
@@ -161,8 +185,11 @@ def _describe(
         size=operation.size,
         replicas_may_write=not options.validate,
         keep_placeholders=options.keep_placeholders,
+        blocking_copies=options.blocking_copies,
         revisions=revisions,
     )
+    if options.reuse and not options.strategy._reuses_files:
+        raise CheckpointingException('reuse_unchanged needs the strategy "torch_dist"')
     if options.asynchronous and local.streamed:
         raise CheckpointingException("A StreamedTensor can only be saved synchronously")
     if not options.overlap_staging:

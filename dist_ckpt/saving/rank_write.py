@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..commit.rename import write_common
 from ..geometry import Shape
-from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk, WriteJob
+from ..plugins.writing import Chunk, EarlierSave, SaveShardedStrategy, TensorChunk, WriteJob
 from ..serialization.packing import Members, rough_size, write_archive
 from ..storage.guard import StallGuard
 from ..storage.prefetch import overlap_round_trips
@@ -20,6 +21,13 @@ from .finite import FiniteCheck
 class WriteReceipt(NamedTuple):
     receipt: Any
     common: Checksum | None
+
+
+class EarlierWrite(NamedTuple):
+    """What a rank has written to a location beside the one of a new save."""
+
+    folder: str = ""  # That location's name, and its save's.
+    receipt: WriteReceipt | bytes | None = None  # Pickled, if it was written in the background.
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class RankWrite:
     note: Any = None
     finite: FiniteCheck | None = None
     flat_cells: Mapping[str, Shape] = field(default_factory=dict)
+    earlier: EarlierWrite | None = None  # None if the run does not reuse files.
 
     def write(self, guard: StallGuard, cancelled: Callable[[], bool] = bool) -> WriteReceipt:
         """Returns once the share is durable."""
@@ -51,6 +60,7 @@ class RankWrite:
                 self.note,
                 guard.timeout,
                 self.flat_cells,
+                self._earlier_save(guard),
             )
             if not self.common:
                 return WriteReceipt(self.strategy.write(job), None)
@@ -58,3 +68,10 @@ class RankWrite:
             return WriteReceipt(*overlap_round_trips(store, shards, common))
 
         return guard.run(work, cancelled)
+
+    def _earlier_save(self, guard: StallGuard) -> EarlierSave | None:
+        if self.earlier is None or (above := guard.store.above()) is None:
+            return None
+        (run, name), (folder, receipt) = above, self.earlier
+        own = pickle.loads(receipt) if isinstance(receipt, bytes) else receipt
+        return EarlierSave(run, folder, own.receipt if own else (), f"{name}/{self.folder}")

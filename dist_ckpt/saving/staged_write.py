@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..background.buffers import Buffer
+from ..background.process import WorkerProcess, pack_task
 from ..commit.record import CLAIM
 from ..errors import CheckpointStorageError
 from ..geometry import Box, Shape
@@ -16,7 +18,7 @@ from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk
 from ..storage.guard import StallGuard
 from ..storage.location import StorageOptions, open_store
 from .finite import FiniteCheck
-from .rank_write import RankWrite
+from .rank_write import EarlierWrite, RankWrite
 
 # Key, dtype, global shape, the box's offsets and sizes, and its start and end in the buffer.
 TensorRow = tuple[str, str, Shape, Shape, Shape, int, int]
@@ -30,12 +32,24 @@ class StagedWrite:
     folder: str
     rank: int
     timeout: float
+    cores: int
     note: Any
     tensor_rows: bytes  # Pickled once for each plan, not for each save.
     objects: list[tuple[str, int, int]]
     common: dict[str, tuple[int, int]]  # The members of its archive.
     finite: FiniteCheck | None
     flat_cells: Mapping[str, Shape]
+    earlier: EarlierWrite | None = None
+
+    def write_in(
+        self, worker: WorkerProcess | None, buffer: Buffer, cancelled: Callable[[], bool] = bool
+    ) -> tuple[bytes, float]:
+        """`write`, in the worker if there is one."""
+        if worker is None:
+            return self.write(buffer.memory, cancelled)
+        task = pack_task(self.write)
+        result: tuple[bytes, float] = worker.run(task, buffer.descriptor, self.timeout, cancelled)
+        return result
 
     def write(
         self, memory: memoryview, cancelled: Callable[[], bool] = bool
@@ -44,6 +58,7 @@ class StagedWrite:
         start_time = time.perf_counter()
         store = open_store(self.location, self.storage_options)
         guard = StallGuard(store, self.timeout)
+        guard.use_cores(self.cores)
         # A file system that lives in the trainer's memory looks empty from a worker process.
         claim = f"{self.folder}/{CLAIM}"
         if store.is_remote and guard.run(lambda: guard.store.size(claim)) is None:
@@ -76,5 +91,6 @@ class StagedWrite:
             self.note,
             self.finite,
             self.flat_cells,
+            self.earlier,
         )
         return (pickle.dumps(share.write(guard, cancelled)), time.perf_counter() - start_time)

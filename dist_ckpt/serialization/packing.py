@@ -12,6 +12,7 @@ from typing import Protocol
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..concurrency import alongside
+from ..device.streaming import DeviceBytes, streaming
 from ..storage.store import Bytes, Checksum, FileWriter
 
 FIXED_MEMBERS = {"byteorder": b"little", "version": b"3\n"}
@@ -103,12 +104,14 @@ def write_archive(file: FileWriter, members: Members) -> Checksum:
     long = [
         data for data in everything.values() if isinstance(data, Bytes) and len(data) > _BATCH_BYTES
     ]
-    with _crcs_of(long) as next_crc:
+    with _crcs_of(long) as next_crc, streaming(everything.values()) as take:
         for member, data in everything.items():
             name, size, offset = f"archive/{member}".encode(), len(data), stream.size + len(trailer)
             stream.add_records(trailer + aligned_header(name, size, offset))
             if not isinstance(data, Bytes):
-                crc = stream.add_staged(data.pieces())
+                crc = stream.add_staged(
+                    take(data) if isinstance(data, DeviceBytes) else data.pieces()
+                )
             else:
                 stream.add(data)
                 crc = next_crc() if size > _BATCH_BYTES else crc32(data)

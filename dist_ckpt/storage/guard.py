@@ -12,6 +12,7 @@ from typing import TypeVar
 from .. import clock
 from ..concurrency import Task
 from ..errors import CheckpointCorruptError, CheckpointStorageError, CheckpointTimeoutError
+from .local import LocalStore
 from .location import Location, StorageOptions, open_store
 from .store import Bytes, ChildStore, FileWriter, MissingFileError, Store
 from .urls import url_above
@@ -19,6 +20,7 @@ from .urls import url_above
 Result = TypeVar("Result")
 
 _LONGEST_PATIENCE = 10.0
+_MOST_THREADS = 16
 
 
 class StallGuard:
@@ -41,12 +43,20 @@ class StallGuard:
         self._patient_until: float | None = None
         self._last_sign_of_life = clock.now()
         self.abandoned = False
+        self.cores = 0
         # Called with what looks like damage, and raises if there is a better explanation.
         self.explain_damage: Callable[[CheckpointCorruptError], object] | None = None
 
     @property
     def store(self) -> GuardedStore:
         return GuardedStore(self._store.supervised_by(self), self, "")
+
+    def use_cores(self, cores: int) -> None:
+        """A disk's bytes are copied and checksummed by as many threads. A network needs others."""
+        self.cores = cores
+        if isinstance(self._store, LocalStore):
+            threads = min(max(cores, Store.concurrency), _MOST_THREADS)
+            self._store.concurrency = self._store.file_streams = threads
 
     def run(self, work: Callable[[], Result], cancelled: Callable[[], bool] = bool) -> Result:
         """Raises once `work` has not used the store for a whole timeout."""
@@ -121,13 +131,18 @@ class GuardedStore(ChildStore):
     def child(self, folder: str) -> GuardedStore:
         return GuardedStore(self._store, self._guard, self._name(folder))
 
-    def as_file(self) -> tuple[GuardedStore, str] | None:
-        """If the location is a file: the folder that holds it, and its name there."""
+    def above(self) -> tuple[GuardedStore, str] | None:
+        """The folder that holds the location, and the location's name there."""
         if self._folder or (parent := self._store.parent()) is None:
             return None
-        folder = GuardedStore(parent.supervised_by(self._guard), self._guard, "")
         name = url_above(self.path())[1]
-        return (folder, name) if name not in ("", "..") and folder.size(name) is not None else None
+        folder = GuardedStore(parent.supervised_by(self._guard), self._guard, "")
+        return None if name in ("", "..") else (folder, name)
+
+    def as_file(self) -> tuple[GuardedStore, str] | None:
+        """`above`, if the location is a file."""
+        above = self.above()
+        return above if above and above[0].size(above[1]) is not None else None
 
     def address(self) -> str:
         return self._store.address()

@@ -17,8 +17,21 @@ StorageOptions = Mapping[str, Any] | None
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:_-]*)://(.*)", re.DOTALL)
 
 
+class OpenedLocation(str):
+    """Stands for a store that no path or URL leads to. Only its own process can use it."""
+
+    store: Store
+
+    def __new__(cls, store: Store) -> OpenedLocation:
+        location = super().__new__(cls, store.path())
+        location.store = store
+        return location
+
+
 def open_store(location: Location, storage_options: StorageOptions = None) -> Store:
     """`storage_options` configure remote stores; a local one needs none."""
+    if isinstance(location, OpenedLocation):
+        return location.store
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     url = _URL.fullmatch(text) if isinstance(text, str) else None
     if url and url[1] != "file":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -77,18 +77,46 @@ class _Request(NamedTuple):
     spans: list[_Span]
 
 
+class Scratch:
+    """Where bytes wait that do not go straight to their destination. Each thread has its own."""
+
+    def __init__(self) -> None:
+        self._own = threading.local()
+
+    def divide(self, store: Store, thread_count: int, budget: int) -> tuple[int, int]:
+        """How many threads read, and how many bytes at a time."""
+        thread_count, share = self._share(thread_count, budget)
+        return thread_count, min(store.request_bytes, share)
+
+    @contextmanager
+    def lease(self, nbytes: int) -> Iterator[memoryview]:
+        if not hasattr(self._own, "memory"):
+            self._own.memory = memoryview(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE))
+        yield self._own.memory
+
+    @staticmethod
+    def _share(thread_count: int, budget: int) -> tuple[int, int]:
+        thread_count = max(1, min(thread_count, budget // _SMALLEST_REQUEST))
+        return thread_count, max(_SMALLEST_REQUEST, budget // thread_count)
+
+
 class RangeReader:
     """Collects what is wanted with `add`, then fetches all of it with `read`."""
 
-    def __init__(self, store: Store, thread_count: int, memory_budget: int, verify: bool) -> None:
+    def __init__(
+        self,
+        store: Store,
+        thread_count: int,
+        memory_budget: int,
+        verify: bool,
+        scratch: Scratch | None = None,
+    ) -> None:
         self._store = store
         self._verify = verify
-        self._thread_count = max(1, min(thread_count, memory_budget // _SMALLEST_REQUEST))
-        share = max(_SMALLEST_REQUEST, memory_budget // self._thread_count)
-        self._request_bytes = min(store.request_bytes, share)
+        self._scratch = scratch = scratch or Scratch()
+        self._thread_count, self._request_bytes = scratch.divide(store, thread_count, memory_budget)
         self.slab_bytes = self._request_bytes - _ALIGNMENT
         self._runs: list[_Run] = []
-        self._scratch = threading.local()
         self._turn = threading.Lock()
 
     def add(self, extent: Extent, slabs: Sequence[Slab]) -> None:
@@ -171,10 +199,11 @@ class RangeReader:
             yield request
 
     def _fetch(self, request: _Request) -> None:
-        if not hasattr(self._scratch, "memory"):
-            pages = mmap.mmap(-1, self._request_bytes, flags=mmap.MAP_PRIVATE)
-            self._scratch.memory = memoryview(pages)
-        scratch, used = self._scratch.memory, 0
+        with self._scratch.lease(self._request_bytes) as scratch:
+            self._fetch_through(scratch, request)
+
+    def _fetch_through(self, scratch: memoryview, request: _Request) -> None:
+        used = 0
         buffers: list[memoryview] = []
         deliveries = []
         for span in request.spans:

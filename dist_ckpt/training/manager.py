@@ -2,54 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import logging
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
-from functools import partial
-from numbers import Integral, Real
+from functools import cache, partial
+from numbers import Real
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..api.arguments import checked_metrics, positive_int
-from ..api.load import load
+from ..api.arguments import byte_count, positive_int
 from ..api.writer import SaveQueue
-from ..background.pending import pending
 from ..clock import DEFAULT_TIMEOUT
 from ..distributed.rounds import CollectiveCall
-from ..errors import (
-    AccessDeniedError,
-    CheckpointCorruptError,
-    CheckpointingException,
-    CheckpointNotFoundError,
-    abridge,
-)
-from ..planning.matching import RAISING, parse_strict
+from ..errors import CheckpointingException
+from ..local_tier.tier import LocalTier, Staged
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
-from ..reporting import CheckpointStats, StatsCallback, issue_warnings, log
+from ..reporting import CheckpointStats, StatsCallback, log
 from ..runtime import runtime
-from ..state.restoring import LiveState, write_back
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
-from .housekeeping import Housekeeping
+from .durable import DurableTier
+from .failures import Failures
+from .foresight import Foresight, promise
+from .resuming import Resumption
 from .retention import Retention
-from .rollback import roll_back
+from .reuse import Reuser
 from .run_folder import RunFolder
-from .steps import SavedStep
+from .settings import checked_step, interval, tier_options
 from .triggers import Preempted, Triggers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-_MOST_VANISHED = 10  # Steps that are pruned, one after another, under one `restore`.
-
-
 class CheckpointManager:
     """Keeps the checkpoints `step-<n>` in a folder. All ranks must make the same calls.
 
     Args:
-        root: The run's folder or URL.
+        root: The run's folder or URL. None for a run that has only a local tier.
         keep_last, keep_every, keep_best, best_metric, best_mode: As in `Retention`.
         every_steps: `save` saves the steps that are multiples of this.
         every_minutes: `save` saves when this long has passed since it last did. With neither
@@ -61,12 +54,22 @@ class CheckpointManager:
         on_commit: Gets the step and its location after each commit, on a background thread of the
             first rank. It must use no collectives. The step is not pruned until it returns.
         require_finite: Fail a save whose parameters or optimizer state hold NaN or infinity.
+        overlap_staging: Promise that only the state's optimizers change parameters and optimizer
+            state. Those on a GPU are then copied during the next forward and backward pass.
+        reuse_unchanged: Link or copy the previous step's files where their tensors are unchanged.
+        rewrite_every_steps: Write all anew when this many steps have passed since it last did.
+        local_dir: A folder on each host, for checkpoints that are quick to save and to restore.
+        local_every_steps: `save` saves the multiples of this there; by default every step.
+        local_copies: How many hosts hold each local file; by default 2, if there are two.
+        local_address: Where this host's peers reach it; by default as it reaches the first rank.
+        run_id: Without a root, the name that tells this run's local files from others.
+        device_memory_budget, blocking_copies: As in `dist_ckpt.save`.
         strategy, process_group, timeout, storage_options, on_stats: As in `dist_ckpt.save`.
     """
 
     def __init__(
         self,
-        root: Location,
+        root: Location | None,
         *,
         keep_last: int | None = None,
         keep_every: int | None = None,
@@ -86,46 +89,82 @@ class CheckpointManager:
         on_stats: StatsCallback = None,
         on_commit: Callable[[int, str], object] | None = None,
         require_finite: bool = False,
+        overlap_staging: bool = False,
+        device_memory_budget: int = 0,
+        blocking_copies: bool = False,
+        reuse_unchanged: bool = False,
+        rewrite_every_steps: int | None = None,
+        local_dir: Location | None = None,
+        local_every_steps: int | None = None,
+        local_copies: int | None = None,
+        local_address: str | None = None,
+        run_id: str | None = None,
     ) -> None:
-        if on_failure not in ("raise", "continue"):
-            raise CheckpointingException(
-                f'on_failure must be "raise" or "continue", not {on_failure!r}'
-            )
+        self._failures = Failures(on_failure, weakref.proxy(self))
+        self.failures: list[CheckpointingException] = []
         if every_minutes is not None and not (
             isinstance(every_minutes, Real) and every_minutes > 0
         ):
             raise CheckpointingException(f"every_minutes must be positive, not {every_minutes!r}")
-        self.folder = RunFolder(root, storage_options=storage_options, timeout=timeout)
-        self.failures: list[CheckpointingException] = []
-        self._retention = Retention(
+        retention = Retention(
             keep_last=keep_last,
             keep_every=keep_every,
             keep_best=keep_best,
             best_metric=best_metric,
             best_mode=best_mode,
         )
-        self._every_steps = 1 if every_minutes is None else None
-        if every_steps is not None:
-            self._every_steps = positive_int("every_steps", every_steps)
+        if on_commit is not None and not callable(on_commit):
+            raise CheckpointingException(f"on_commit must be a function, not {on_commit!r}")
+        if rewrite_every_steps is not None and not reuse_unchanged:
+            raise CheckpointingException("rewrite_every_steps goes with reuse_unchanged=True")
+        self._every_steps = interval("every_steps", every_steps, every_minutes is None)
         self._strategy, self._on_stats = strategy, on_stats
-        self._continues = on_failure == "continue"
         self._options: dict[str, Any] = {
             "process_group": process_group,
             "timeout": timeout,
             "storage_options": storage_options,
+            "blocking_copies": blocking_copies,
         }
-        self._begin = partial(CollectiveCall, process_group, f"manage {redact_url(root)}", timeout)
+        self._budget = byte_count("device_memory_budget", device_memory_budget)
+        label = f"manage {run_id if root is None else redact_url(root)}"
+        self._begin = partial(CollectiveCall, process_group, label, timeout)
         self._asynchronous, self._require_finite = asynchronous, bool(require_finite)
+        self._overlaps = bool(overlap_staging)
         self._queue = SaveQueue(self, persistent, process_group=process_group, timeout=timeout)
-        if on_commit is not None and not callable(on_commit):
-            raise CheckpointingException(f"on_commit must be a function, not {on_commit!r}")
-        self._housekeeping = Housekeeping(self.folder._steps, self._retention, on_commit)
-        self._hears_of_callbacks = False  # Whether the first rank has `on_commit`.
-        # Of the step last saved or restored, which keeps its place among the best if saved again.
-        self._latest_metrics: dict[int, Mapping[str, float]] = {}
-        self._minds_metric = best_metric is not None
+        self._durable = None
+        if root is not None:
+            folder = RunFolder(root, storage_options=storage_options, timeout=timeout)
+            reuser = Reuser(rewrite_every_steps) if reuse_unchanged else None
+            self._durable = DurableTier(
+                folder, self._queue, self._begin, self._failures, retention, on_commit, reuser
+            )
+        elif retention != Retention() or on_commit or reuse_unchanged:
+            raise CheckpointingException("keep_*, on_commit and reuse_unchanged need a root")
+        local = tier_options(
+            self._durable, local_dir, local_every_steps, local_copies, local_address, run_id
+        )
+        self._local = None
+        if local:
+            begin = partial(CollectiveCall, process_group, f"{label} locally", timeout)
+            self._local = LocalTier(local, begin, persistent)
+        self._local_every_steps = interval("local_every_steps", local_every_steps, bool(local))
+        if root is None and local_every_steps is None:
+            self._local_every_steps = None  # `every_steps` and `every_minutes` say when.
+        elif root is None and every_steps is None:
+            self._every_steps = None
+        has_schedule = (every_steps, every_minutes, local_dir) != (None, None, None)
+        self._foresight = Foresight(
+            self._queue, process_group, has_schedule, pins=not blocking_copies
+        )
+        self._foresight.is_over = not asynchronous
         seconds = None if every_minutes is None else 60 * float(every_minutes)
         self._triggers = Triggers(self._begin, seconds, save_on_sigterm)
+
+    @property
+    def folder(self) -> RunFolder:
+        if self._durable is None:
+            raise CheckpointingException("A manager without a root has no folder")
+        return self._durable.folder
 
     def save(
         self,
@@ -140,22 +179,29 @@ class CheckpointManager:
 
         Returns whether it did. `metrics` are for `keep_best`; `options` go to `dist_ckpt.save`.
         """
-        step = _checked_step(step)
+        step = checked_step(step)
         with runtime.uninterrupted():
-            question, stop = self._triggers.name_call(step), False
-            is_due = force or bool(self._every_steps and step % self._every_steps == 0)
+            question = self._triggers.name_call(step)
+            is_due, is_local = (
+                bool(every and step % every == 0)
+                for every in (self._every_steps, self._local_every_steps)
+            )
             try:
-                is_due, stop = self._triggers.ask(step, is_due)
+                is_time, stop = self._triggers.ask(step, force or is_due or is_local)
             except CheckpointingException as error:
-                if self._triggers.is_stopping or not self._continues:
+                if self._triggers.is_stopping or not self._failures.continues:
                     raise
-                self._note_failure(error)
+                self._failures.note(error)
                 return False
-            if not is_due:
-                self._finalize(partial(self._queue._poll, question), tolerant=self._continues)
+            if is_due := is_due or is_time or force:
+                self._triggers.note_save()
+            elif self._durable:
+                self._durable.poll(question)
+            if not (is_due or is_local):
+                self._foresight.note_call(state)
                 return False
-            self._triggers.note_save()
-            is_started = self._start(step, state, metrics, options, stop)
+            self._foresight.is_over = True
+            is_started = self._start(step, state, metrics, options, is_due, is_local, stop)
             if stop:
                 self._triggers.note_stop()
                 log.warning("SIGTERM: step %d is saved; stopping", step)
@@ -171,94 +217,56 @@ class CheckpointManager:
         `dist_ckpt.load`.
         """
         self.wait()
-        step = None if step is None else _checked_step(step)
-        finished, notes = self._finished_steps(from_scratch=step is None)
-        errors: dict[int, CheckpointingException] = {}
-        vanished: list[CheckpointingException] = []
-        while candidates := (finished.keys() - errors.keys() if step is None else {step}):
-            candidate = max(candidates)
-            try:
-                request = LiveState(state) if isinstance(state, dict) else state
-                loaded = load(request, self.folder.location(candidate), **self._options | options)
-            except (CheckpointCorruptError, CheckpointNotFoundError, AccessDeniedError) as error:
-                if step is not None or len(vanished) == _MOST_VANISHED:
-                    raise
-                chosen, (finished, _) = (
-                    finished[candidate],
-                    self._finished_steps(from_scratch=False),
-                )
-                if candidate not in finished or finished[candidate].saved_at != chosen.saved_at:
-                    log.info("Step %d was pruned or replaced while it was being read", candidate)
-                    vanished.append(error)
-                    continue
-                errors[candidate] = error
-                self._housekeeping.unusable.add(candidate)
-                notes.append(f"The checkpoint of step {candidate} cannot be used: {error}")
-                log.error("%s", notes[-1])
-                continue
-            untouched = write_back(state, loaded[0] if isinstance(loaded, tuple) else loaded)
-            if untouched and parse_strict(options.get("strict", True)) in RAISING:
-                notes.append(f"It lacks {abridge(untouched)}, whose values stay as they are")
-            if step is None and (newer := _saved_after(candidate, finished)):
-                notes.append(
-                    f"Step {max(newer)} was saved more recently. If step {candidate} is from an "
-                    f"abandoned run, move it away, or pass step={max(newer)}"
-                )
-            self._housekeeping.abandoned = {later for later in finished if later > candidate}
-            saved = finished.get(candidate)
-            self._latest_metrics = {candidate: saved.metrics} if saved else {}
-            issue_warnings(f"Resuming from step {candidate}. {note}" for note in notes)
-            return candidate
-        if denied := [error for error in errors.values() if isinstance(error, AccessDeniedError)]:
-            raise denied[0]
-        if errors:
-            raise CheckpointCorruptError(
-                "No checkpoint of the run can be used; move them away to start from scratch.\n"
-                + abridge(notes, separator="\n")
-            )
-        if vanished:
-            raise vanished[-1]
-        issue_warnings(notes)
-        return None
+        step = None if step is None else checked_step(step)
+        durable, local = self._durable, self._local.steps() if self._local else None
+        folder = durable.folder if durable else None
+        resumption = Resumption(folder, local, self._begin, state, self._options | options)
+        restored = None
+        try:
+            restored = resumption.run(step)
+        finally:
+            if durable:
+                durable.note_resumption(resumption, restored)
+        if self._local and local and restored is not None:
+            self._local.note_whole(restored, local.restored)
+        resumption.warn()
+        self._foresight.note_restore(state)
+        return restored
 
     def rollback(self, step: int) -> dict[int, str]:
         """Set the steps after `step` aside, so that `restore` takes that one. Nothing is deleted.
 
-        Returns where each of them is now.
+        Returns where each of them is now. Later local steps are never restored again.
         """
-        step = _checked_step(step)
+        step = checked_step(step)
         # A later save that failed, as a diverged one may, is what the caller wants to be rid of.
-        self._finalize(partial(self._queue.finalize_all_but, 0), tolerant=True)
-        self.wait()
-        with self._begin(step) as operation:
-            moved = operation.gather_and_decide(
-                "rolling back", lambda: None, lambda _: roll_back(self.folder._steps, step)
-            )
-        self._housekeeping.start_over()
+        self._finish_local(0, tolerant=True)
+        moved = self._durable.rollback(step) if self._durable else {}
+        if self._local:
+            self._local.note_rollback(step)
         return moved
 
     def latest_step(self) -> int | None:
-        """The newest step whose save is finished. It involves no other rank."""
-        return self.folder.latest_step()
+        """The newest step whose save is finished. It involves no other rank.
+
+        Of the local tier, it knows only the step that this manager has saved or restored last.
+        """
+        durable = self._durable.folder.latest_step() if self._durable else None
+        local = self._local.latest_step if self._local else None
+        return max((step for step in (durable, local) if step is not None), default=None)
 
     def warm_up(self, state: Mapping[Any, Any] | None = None) -> None:
         """Pay the first asynchronous save's extra costs now, as `AsyncCallsQueue.warm_up`."""
         if self._asynchronous:
             self.wait()
+            self._foresight.is_over |= bool(state)
             self._queue.warm_up(state, self._strategy)
 
     def wait(self) -> None:
-        """Wait until all saves are committed, and what they displace is deleted."""
-        self._finalize(partial(self._queue.finalize_all_but, 0), tolerant=self._continues)
-        pending().await_clean_ups()
-        self._housekeeping.wait()
-        if self._hears_of_callbacks:
-            with self._noting_failure(tolerant=self._continues), self._begin() as operation:
-                failures = operation.gather_and_decide(
-                    "waiting for on_commit", lambda: None, lambda _: self._housekeeping.failures[:]
-                )
-                self._hears_of_callbacks = False
-                self._report_callbacks(failures)
+        """Wait until all saves are committed and copied, and what they displace is deleted."""
+        self._finish_local(0)
+        if self._durable:
+            self._durable.wait()
 
     def close(self) -> None:
         """As `wait`, then free the worker and the buffers. Leaving the block calls it."""
@@ -274,20 +282,24 @@ class CheckpointManager:
         traceback: TracebackType | None,
     ) -> None:
         is_orderly = False
-        try:
+        with ExitStack() as stack:
+            stack.callback(lambda: self._triggers.close(stopping=not is_orderly))
+            if self._durable:
+                stack.callback(self._durable.housekeeping.wait)
             try:
-                if error is None and (self._continues or self._hears_of_callbacks):
-                    self.wait()
+                try:
+                    if error is None:
+                        self._finish_local(0)
+                        if self._durable and self._durable.must_wait_to_close():
+                            self._durable.wait()
+                finally:
+                    if self._local:
+                        self._local.wind_down()
             except BaseException:
                 self._queue.wind_down()
                 raise
             self._queue.__exit__(kind, error, traceback)
             is_orderly = error is None
-        finally:
-            try:
-                self._housekeeping.wait()
-            finally:
-                self._triggers.close(stopping=not is_orderly)
 
     def _start(
         self,
@@ -295,109 +307,67 @@ class CheckpointManager:
         state: Mapping[Any, Any],
         metrics: Mapping[str, Any] | None,
         options: Mapping[str, Any],
+        is_due: bool,
+        is_local: bool,
         stop: bool,
     ) -> bool:
         """False if it failed, and training goes on."""
-        housekeeping = self._housekeeping
-        metrics = self._latest_metrics.get(step) if metrics is None else metrics
+        durable, local = self._durable, self._local
+        internal: dict[str, Any] = {"step": step, "require_finite": self._require_finite}
+        if self._overlaps and "overlap_staging" not in options:
+            internal["promise"] = cache(partial(promise, state))
         options = {
             **self._options,
             "strategy": self._strategy,
             "metrics": metrics,
+            "overlap_staging": self._overlaps,
+            "device_memory_budget": self._budget,
             **options,
             "async_sharded_save": self._asynchronous and not stop,
             "on_stats": partial(self._report_stats, options.get("on_stats")),
             **({"max_in_flight": 1} if stop else {}),
         }
-        finalize = partial(self._finalize, tolerant=self._continues or stop)
-        finalize(partial(self._queue.make_room, options))
-        housekeeping.begin(step)
-        internal = {
-            "auto_commit": True,
-            "step": step,
-            "require_finite": self._require_finite,
-            "on_commit": partial(housekeeping.committed, step),
-            "announcement": {"calls": (housekeeping.has_callback, housekeeping.failures[:])},
-        }
-        job = None
-        with self._noting_failure(tolerant=self._continues and not stop):
-            job = self._queue.save(state, self.folder.location(step), internal, options, finalize)
-        if job is None or stop:
-            return job is not None
-        self._hears_of_callbacks, failures = job.prepared.announcement["calls"]
-        self._note_started(step, checked_metrics(metrics))
-        self._report_callbacks(failures)
-        return True
-
-    def _finished_steps(self, *, from_scratch: bool) -> tuple[dict[int, SavedStep], list[str]]:
-        """And, if we would start `from_scratch`, what to say. The first rank looks, for all."""
-
-        def look(_: object) -> tuple[dict[int, SavedStep], list[str]]:
-            found = self.folder.scan()
-            steps = {saved.step: saved for saved in found if saved.status != "unfinished"}
-            if steps or not from_scratch:
-                return steps, []
-            if found:
-                log.warning("Starting from scratch: no save of this run was finished")
-            others = self.folder.other_checkpoints()
-            note = (
-                f"Starting from scratch, although there are checkpoints at {abridge(others)}: "
-                "only folders named step-<n> are restored. Rename one, or use dist_ckpt.load"
-            )
-            return {}, [note] if others else []
-
-        with self._begin() as operation:
-            return operation.gather_and_decide("looking for checkpoints", lambda: None, look)
-
-    def _note_started(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._latest_metrics = {step: metrics}
-        if metrics and self._minds_metric:
-            self._minds_metric, name = False, self._retention.best_metric
-            if name not in metrics:
-                problem = f"Step {step} has the metrics {list(metrics)}, but not {name!r}"
-                issue_warnings([f"{problem}, so keep_best does not keep it"])
-
-    @contextmanager
-    def _noting_failure(self, *, tolerant: bool) -> Iterator[None]:
+        if is_local := local is not None and (not durable or (is_local and not stop)):
+            room = positive_int("max_in_flight", options.get("max_in_flight", 2)) - 1
+            self._finish_local(room, tolerant=stop)
+        staged: list[Staged] = []
+        is_started = False
         try:
-            yield
-        except CheckpointingException as error:
-            if not tolerant:
-                raise
-            self._note_failure(error)
+            if durable and is_due:
+                share = {"on_staged": lambda own, snapshot: staged.append((own, snapshot.share()))}
+                own = internal | share if is_local else internal
+                is_started = durable.save(step, state, own, options, stop)
+            if local and is_local:
+                shared = staged.pop() if staged and is_started else None
+                while staged:
+                    staged.pop()[1].release()
+                with self._noting_local_failure(logging.WARNING, must_succeed=stop):
+                    local.save(step, state, self._queue.with_buffers(internal), options, shared)
+                    if not options["async_sharded_save"]:
+                        local.finish_next()
+                    is_started = True
+        finally:
+            for _, snapshot in staged:
+                snapshot.release()
+        return is_started
 
-    def _note_failure(self, error: CheckpointingException) -> None:
-        log.error("A save failed, and training goes on: %s", error)
-        # Without its traceback, which would keep the saved state alive.
-        self.failures.append(type(error)(str(error)))
+    def _finish_local(self, but: int, *, tolerant: bool = False) -> None:
+        while self._local and self._local.unfinished() > but:
+            # It was logged when it failed.
+            with (
+                self._failures.noting(tolerant=tolerant),
+                self._noting_local_failure(logging.DEBUG),
+            ):
+                self._local.finish_next()
 
-    def _finalize(self, finalize: Callable[[], object], *, tolerant: bool) -> None:
-        # A failure takes one save out of the queue.
-        for _ in range(self._queue.get_num_unfinalized_calls()):
-            with self._noting_failure(tolerant=tolerant):
-                finalize()
-                return
+    def _noting_local_failure(
+        self, level: int, *, must_succeed: bool = False
+    ) -> AbstractContextManager[None]:
+        """With a root, a local save is only a convenience."""
+        if self._durable:
+            return self._failures.noting(tolerant=True, level=level)
+        return self._failures.noting(tolerant=self._failures.continues and not must_succeed)
 
     def _report_stats(self, on_stats: StatsCallback, stats: CheckpointStats) -> None:
         for callback in filter(None, (self._on_stats, on_stats)):
             callback(stats)
-
-    def _report_callbacks(self, failures: list[str]) -> None:
-        """Of `on_commit`, which all ranks have now heard of."""
-        del self._housekeeping.failures[: len(failures)]
-        if failures:
-            with self._noting_failure(tolerant=self._continues):
-                raise CheckpointingException(abridge(failures, separator="\n"))
-
-
-def _saved_after(step: int, finished: Mapping[int, SavedStep]) -> list[int]:
-    """The earlier steps that were saved more recently."""
-    time = finished[step].saved_at
-    earlier = (saved for saved in finished.values() if saved.step < step)
-    return [saved.step for saved in earlier if time and saved.saved_at and saved.saved_at > time]
-
-
-def _checked_step(step: object) -> int:
-    if not isinstance(step, Integral) or int(step) < 0:
-        raise CheckpointingException(f"step must be an int of at least 0, not {step!r}")
-    return int(step)

@@ -15,6 +15,7 @@ from ..errors import (
     CheckpointNotFoundError,
     abridge,
 )
+from ..local_tier.identity import note_rollback
 from ..storage.store import Store, copy_file, walk
 from .steps import FileCheck, Steps
 
@@ -39,6 +40,7 @@ def roll_back(steps: Steps, step: int) -> dict[int, str]:
             raise CheckpointingException(
                 f"Step {number} is being saved; stop the trainer, or wait for that save"
             )
+    guard.run(partial(note_rollback, root, step))
     stamp = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}"[:-3]
     names = {number: f"step-{number}.rolled-back-{stamp}" for number in later}
     for number in reversed(later):  # What a crash leaves is an earlier state of the run.

@@ -53,9 +53,11 @@ class Triggers:
         return self._question
 
     def ask(self, step: int, is_due: bool) -> tuple[bool, bool]:
-        """Whether to save in the call that was named last, and whether to stop afterwards."""
+        """Whether the clock or a signal calls for a save in the call that was named last, and
+        whether to stop afterwards. `is_due` says that there is a save anyway.
+        """
         if self._seconds is None and not self._on_sigterm:
-            return is_due, False
+            return False, False
         self.is_stopping |= self._signalled
         if self._poll:
             self.is_stopping |= bool(self._ranks.add(f"{self._key}/stop", self._signalled))
@@ -63,7 +65,7 @@ class Triggers:
             if not is_due and self._poll.latest_yes(question, proposal) != question:
                 return False, False
         is_time, stop = self._meet(step)
-        return is_due or is_time or stop, stop
+        return is_time or stop, stop
 
     def note_stop(self) -> None:
         self._answered = True

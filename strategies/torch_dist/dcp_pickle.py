@@ -112,19 +112,18 @@ def encode_dcp_metadata(
     names = [opcodes.string(key) for key in items.keys]
     files = (opcodes.string(f"{folder}/{file.name}") for file in items.files)
     corners = (size(box.offsets) if box else pickle.NONE for box in boxes)
-    key_pieces = memo.column(names, items.key), memo.column(corners, box_numbers)
-    place_pieces = integer_column(items.offsets()), integer_column(items.length)
-    places: list[Piece] = [
-        rows(
-            index.pieces(*key_pieces, integer_column(items.chunk))
-            + place.pieces(memo.column(files, items.shards.source), *place_pieces)
-        )
-    ]
+    live = slice(None) if len(items.rows) == len(items.key) else items.rows
+    offsets, lengths, numbers = (
+        integer_column(own[live]) for own in (items.offsets(), items.length, items.chunk)
+    )
+    keys = memo.column(names, items.key[live]), memo.column(corners, box_numbers[live]), numbers
+    where = memo.column(files, items.shards.source[live]), offsets, lengths
+    places: list[Piece] = [rows(index.pieces(*keys) + place.pieces(*where))]
     described = (
         chunk(*(memo.share(size(own)) for own in box)) if box else pickle.NONE for box in boxes
     )
     chunks = rows(memo.column(described, box_numbers[items.rows]))
-    width = len(chunks) // max(1, len(box_numbers))
+    width = len(chunks) // max(1, len(items.rows))
 
     entries: list[Piece] = []
     flattened: list[bytes] = []

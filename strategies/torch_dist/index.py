@@ -39,7 +39,7 @@ from dist_ckpt.plugins.toolkit import (
     within_bounds,
 )
 
-from .receipts import ItemTable, block_size
+from .receipts import OUTDATED, ItemTable, block_size
 
 INDEX_VERSION = 2
 PAGES = "pages"
@@ -229,7 +229,12 @@ def _parse_page(page: memoryview, count: int, name: str, size: int) -> _Page:
     if min(lengths) < 1 or min(data_starts) < 0 or sum(lengths) != size:
         raise ValueError(f"it places items outside {name}")
     blocks = list(map(block_size, lengths))
-    ends = [*accumulate(-(-length // block) for length, block in zip(lengths, blocks, strict=True))]
+    ends = [
+        *accumulate(
+            0 if key == OUTDATED else -(-length // block)
+            for key, length, block in zip(keys, lengths, blocks, strict=True)
+        )
+    ]
     if ends[-1] != len(crcs):
         raise ValueError(f"it has the wrong number of checksums for {name}")
     places = zip([0, *accumulate(lengths)], lengths, data_starts, blocks, [0, *ends], ends)  # noqa: B905

@@ -12,7 +12,6 @@ from dist_ckpt.plugins.toolkit import (
     CheckpointReader,
     Extent,
     MissingFileError,
-    RangeReader,
     ReadJob,
     Slab,
     Store,
@@ -48,7 +47,7 @@ class IndexReader(CheckpointReader):
         return self._index.file_sizes
 
     def read(self, job: ReadJob) -> None:
-        ranges = RangeReader(self._store, self._thread_count, job.memory_budget, job.verify)
+        ranges = job._ranges(self._store, self._thread_count)
         by_chunk = defaultdict(list)
         by_file: dict[str, Extent] = {}
         for read in job.tensors:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_ckpt.plugins.toolkit import (
+    NO_BOX,
     Box,
     PackedShards,
     Shape,
@@ -18,6 +19,8 @@ from dist_ckpt.plugins.toolkit import (
     pack_shards,
 )
 
+OUTDATED = -1  # As the number of a key.
+
 
 def block_size(item_length: int) -> int:
     """64 KiB, doubled until the item has at most 128 blocks."""
@@ -25,10 +28,14 @@ def block_size(item_length: int) -> int:
 
 
 class Item(NamedTuple):
-    key: str
+    key: str | None  # None for an outdated item of a reused file, which has no checksums.
     box: Box | None  # None for an object.
     length: int
     data_start: int
+
+
+def crc_count(item: Item) -> int:
+    return 0 if item.key is None else -(-item.length // block_size(item.length))
 
 
 class DataFile(NamedTuple):
@@ -48,6 +55,13 @@ class DataFile(NamedTuple):
         columns = array("q", lengths).tobytes(), array("i", data_starts).tobytes()
         return cls(name, sum(lengths), pack_shards(keys, boxes), *columns, crcs, flat_cells)
 
+    def unpack(self) -> list[Item]:
+        table = ShardTable[str | None]([self.items])
+        keys = map(table.names.__getitem__, table.name.tolist())
+        boxes = (None if box == NO_BOX else table.box_at(box) for box in table.box.tolist())
+        numbers = memoryview(self.lengths).cast("q"), memoryview(self.data_starts).cast("i")
+        return list(map(Item, keys, boxes, *numbers))
+
 
 class ItemTable:
     """A row for each item, file after file. `keys` has the tensors' and then the objects'.
@@ -58,17 +72,18 @@ class ItemTable:
 
     def __init__(self, tensors: Mapping[str, TensorInfo], files: Sequence[DataFile]) -> None:
         self.tensors, self.files = tensors, files
-        self.shards = shards = ShardTable[str]([file.items for file in files])
+        self.shards = shards = ShardTable[str | None]([file.items for file in files])
         keys = numbering(*tensors)
-        self.key = np.fromiter(map(keys.__getitem__, shards.names), np.int32)[shards.name]
+        numbers = (OUTDATED if name is None else keys[name] for name in shards.names)
+        self.key = np.fromiter(numbers, np.int32)[shards.name]
         self.keys = list(keys)
         self.length = np.frombuffer(b"".join(file.lengths for file in files), np.int64)
         self.data_start = np.frombuffer(b"".join(file.data_starts for file in files), np.int32)
-        self.rows = np.argsort(self.key.astype(np.int64) << 32 | shards.box)
-        counts = np.bincount(self.key, minlength=len(keys))
+        outdated, *counts = np.bincount(self.key + 1, minlength=len(keys) + 1).tolist()
+        self.rows = np.argsort(self.key.astype(np.int64) << 32 | shards.box)[outdated:]
         starts = np.cumsum([0, *counts])
         self.starts: list[int] = starts.tolist()
-        self.chunk = np.empty(len(self.rows), np.int32)
+        self.chunk = np.zeros(len(self.key), np.int32)
         self.chunk[self.rows] = np.arange(len(self.rows)) - np.repeat(starts[:-1], counts)
 
     def offsets(self) -> np.ndarray:

@@ -25,9 +25,12 @@ from dist_ckpt.plugins.toolkit import (
 from .dcp_pickle import encode_dcp_metadata
 from .index import write_index
 from .receipts import DataFile, Item, ItemTable
+from .reuse import Reused, file_count, reuse_files
 from .writer import write_data_file
 
 BACKEND, VERSION = "torch_dist", 1
+
+_BYTES_FOR_A_THREAD = 64 << 20
 
 
 class TorchDistSaveShardedStrategy(SaveShardedStrategy):
@@ -37,8 +40,8 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         backend: The name that the checkpoint records.
         version: The version that the checkpoint records.
         keep_only_main_replica: Has no effect: every byte is stored once in any case.
-        thread_count: Writer threads on each rank. Each writes one file. By default as many as
-            suit the store, which is 2 on a disk.
+        thread_count: Writer threads on each rank. Each writes one file. By default 2, or on a
+            disk up to one for each of the rank's cores, if there is enough to write.
         cached_metadata: Has no effect: plans are always cached, and checked before reuse.
         separation_hint: Keys that begin with this go to files of their own, named after it.
         per_thread_copy_ahead: The most bytes of device or non-contiguous data that a thread
@@ -46,6 +49,8 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         spread_replicas: Whether copies of a shard share the writing.
         cpu_shm_mode: Has no effect: a snapshot is always in shared memory.
     """
+
+    _reuses_files = True
 
     def __init__(
         self,
@@ -70,7 +75,13 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
 
     def write(self, job: WriteJob) -> list[DataFile]:
         chunks: list[Chunk] = [*job.tensors, *job.objects]
-        groups, threads = {"": chunks}, self.thread_count or job.store.file_streams
+        count = threads = self.thread_count or _threads_for(chunks, job.store)
+        reused = Reused([], set())
+        if job._earlier:
+            reused = reuse_files(job, job._earlier, max(threads, job.store.concurrency))
+            chunks = [chunk for chunk in chunks if id(chunk) not in reused.chunks]
+            count = max(threads, file_count(chunks))
+        groups = {"": chunks}
         if hint := self.separation_hint:
             groups[""] = [chunk for chunk in chunks if not chunk.key.startswith(hint)]
             prefix = re.sub(r"[^\w.-]", "_", hint)
@@ -78,9 +89,9 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         files = [
             (f"{prefix}__{job.rank}_{number}.distcp", part)
             for prefix, group in groups.items()
-            for number, part in enumerate(_divide(group, threads))
+            for number, part in enumerate(_divide(group, count))
         ]
-        return run_parallel(
+        return reused.files + run_parallel(
             lambda file: write_data_file(
                 job.store, *file, self.per_thread_copy_ahead, job.flat_cells
             ),
@@ -102,8 +113,8 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
 class TorchDistLoadShardedStrategy(LoadShardedStrategy):
     """Reads our torch_dist checkpoints, Megatron's and DCP's, on `thread_count` threads.
 
-    By default there are as many as suit the store, which is 2 on a disk. The other arguments
-    are Megatron's, and have no effect.
+    By default there are as many as suit the store: on a disk one for each of the rank's cores,
+    from 2 to 16. The other arguments are Megatron's, and have no effect.
     """
 
     def __init__(
@@ -150,6 +161,12 @@ def item_table(summary: SaveSummary) -> ItemTable:
         summary._shared[ItemTable] = ItemTable(summary.tensors, files)
     table: ItemTable = summary._shared[ItemTable]
     return table
+
+
+def _threads_for(chunks: Sequence[Chunk], store: Store) -> int:
+    """Each makes a file, of which a large job has thousands, so a small share takes only two."""
+    worthwhile = sum(chunk.nbytes for chunk in chunks) // _BYTES_FOR_A_THREAD
+    return min(store.file_streams, max(2, worthwhile))
 
 
 def _divide(chunks: Sequence[Chunk], count: int) -> list[list[Chunk]]:

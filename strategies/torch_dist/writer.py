@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.plugins.toolkit import Bytes, Chunk, FileWriter, Shape, Store, TensorChunk
+from dist_ckpt.plugins.toolkit import Bytes, Chunk, FileWriter, Shape, Store, TensorChunk, in_turn
 
 from .flattening import flatten
-from .framing import frame_for
+from .framing import Frame, frame_for
 from .receipts import DataFile, Item, block_size
 
 # Written while the checksum's pass has it in the CPU's cache.
@@ -29,27 +30,31 @@ def write_data_file(
 ) -> DataFile:
     items, cells = [], {}
     size_hint = sum(chunk.nbytes for chunk in chunks) + _ROUGH_FRAME_BYTES * len(chunks)
-    with store.create(name, size_hint) as file:
+    with store.create(name, size_hint) as file, closing(in_turn(chunks, copy_ahead)) as turns:
         stream = _ItemStream(file)
-        for chunk in chunks:
+        for chunk, pieces in turns:
             if isinstance(chunk, TensorChunk):
-                stored = chunk.box
                 if cell := flat_cells.get(chunk.key):
-                    stored, cells[chunk.key] = flatten(chunk.box, cell), cell
-                frame = frame_for(chunk.info.dtype, stored.sizes, chunk.nbytes)
+                    cells[chunk.key] = cell
+                frame = frame_of(chunk, flat_cells)
                 stream.begin_item(frame.length)
                 stream.append(frame.head)
-                _append_chunk(stream, chunk, copy_ahead)
+                _append_chunk(stream, chunk, pieces, copy_ahead)
                 stream.append(frame.tail(stream.crc))
                 item = Item(chunk.key, chunk.box, frame.length, len(frame.head))
             else:
                 stream.begin_item(chunk.nbytes)
-                _append_chunk(stream, chunk, copy_ahead)
+                _append_chunk(stream, chunk, pieces, copy_ahead)
                 item = Item(chunk.key, None, chunk.nbytes, 0)
             stream.end_item()
             items.append(item)
         stream.flush()
     return DataFile.of(name, items, stream.crcs.tobytes(), cells)
+
+
+def frame_of(chunk: TensorChunk, flat_cells: Mapping[str, Shape]) -> Frame:
+    stored = flatten(chunk.box, cell) if (cell := flat_cells.get(chunk.key)) else chunk.box
+    return frame_for(chunk.info.dtype, stored.sizes, chunk.nbytes)
 
 
 class _ItemStream:
@@ -102,9 +107,11 @@ class _ItemStream:
             self.flush()
 
 
-def _append_chunk(stream: _ItemStream, chunk: Chunk, copy_ahead: int) -> None:
+def _append_chunk(
+    stream: _ItemStream, chunk: Chunk, pieces: Iterable[Bytes], copy_ahead: int
+) -> None:
     is_staged = chunk.is_staged
-    for piece in chunk.pieces(copy_ahead):
+    for piece in pieces:
         if not is_staged:
             stream.append(piece)
         elif chunk.nbytes <= min(_SMALL_PIECE_BYTES, copy_ahead):

@@ -18,7 +18,6 @@ from dist_ckpt.plugins.toolkit import (
     Extent,
     ForeignReader,
     ObjectRead,
-    RangeReader,
     ReadJob,
     Store,
     TensorInfo,
@@ -85,7 +84,7 @@ class MegatronZarrReader(ForeignReader):
     def read(self, job: ReadJob) -> None:
         wanted = reads_by_chunk(job.tensors, self._grids)
         run_parallel(lambda chunk: self._check_size(*chunk[:2]), wanted, self._thread_count)
-        ranges = RangeReader(self._store, self._thread_count, job.memory_budget, job.verify)
+        ranges = job._ranges(self._store, self._thread_count)
         for key, number, reads in wanted:
             if self._arrays[key].is_raw:
                 extent = Extent(key, self._file(key, number), 0, self._arrays[key].chunk_bytes)

@@ -79,7 +79,7 @@ class ZarrReader(CheckpointReader):
         return {f"{GROUP}/{DOCUMENT}": 0} | {e.file: e.start + e.length for e in extents}
 
     def read(self, job: ReadJob) -> None:
-        ranges = RangeReader(self._store, self._thread_count, job.memory_budget, job.verify)
+        ranges = job._ranges(self._store, self._thread_count)
         compressed = []
         with parsing(self._store.path(INDEX)):
             for key, number, reads in reads_by_chunk(job.tensors, self._grids):

@@ -184,7 +184,7 @@ def test_the_buffer_is_pinned_until_it_is_released(path):
     for _ in range(2):  # The second buffer may get the first one's address.
         with AsyncCallsQueue() as queue:
             request = dist_ckpt.save(state_of(tensors()), path, async_sharded_save=True)
-            memory = request.async_fn.call.snapshot.buffer.memory
+            memory = request.async_fn.job.snapshot.buffer.memory
             assert torch.frombuffer(memory, dtype=torch.uint8).is_pinned()
             del memory
             queue.schedule_async_request(request)

@@ -30,8 +30,18 @@ FOLDERS = {
 LAYERS = [
     *("geometry", "errors", "clock", "runtime", "concurrency", "reporting"),
     *("compat", "subclasses", "memory"),
-    *("planning", "distributed", "storage", "commit", "serialization", "state", "plugins"),
-    *("adapters", "loading", "background", "saving", "api", "training", "dist_checkpointing"),
+    *("planning", "distributed", "storage", "device", "commit", "serialization", "state"),
+    "plugins",
+    *(
+        "adapters",
+        "loading",
+        "background",
+        "saving",
+        "api",
+        "local_tier",
+        "training",
+        "dist_checkpointing",
+    ),
     *("__init__", "testing", "lightning", "megatron", "strategies", "dcp", "tools"),
 ]
 

@@ -246,5 +246,5 @@ def reshard(
     display.show_resharding(done, as_json)
 
 
-for _command in (run_commands.ls, run_commands.prune, run_commands.rollback):
+for _command in (run_commands.ls, run_commands.prune, run_commands.rollback, run_commands.gather):
     app.command()(_command)

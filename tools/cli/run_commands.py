@@ -82,3 +82,30 @@ def rollback(
         with reporting():
             moved = runs.Run(folder, storage_options(storage), timeout).roll_back(step)
         run_report.show_rollback(step, moved, as_json)
+
+
+def gather(
+    folders: Annotated[
+        list[str], Argument(metavar="FOLDER...", help="Each host's local_dir, or a copy of it.")
+    ],
+    destination: Annotated[str, Argument(metavar="DST", help="A new folder: path or URL.")],
+    step: Annotated[
+        int | None, Option(metavar="N", min=0, help="By default the newest that is whole.")
+    ] = None,
+    run: Annotated[str | None, Option(metavar="NAME", help="If the folders hold several.")] = None,
+    timeout: options.Timeout = options.TIMEOUT,
+    as_json: options.AsJson = False,
+    storage: options.Storage = None,
+) -> None:
+    """Make an ordinary checkpoint from the hosts' folders of a local tier."""
+    from ..ops import gathering
+    from ..ops.storage import Storage
+    from . import display, run_report
+
+    if is_first_rank():
+        with reporting(), display.progress_bar("Gathering") as progress:
+            way = Storage(storage_options(storage), timeout)
+            found = gathering.gather(
+                folders, destination, way, step=step, run=run, progress=progress
+            )
+        run_report.show_gathering(found, as_json)

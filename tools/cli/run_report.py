@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..ops.gathering import Gathering
 from ..ops.runs import Finding, SavedStep, StepVerification
-from ..ops.wording import counted, some_of
+from ..ops.wording import counted, format_size, some_of
 from .display import problem_lines, show, show_json, show_verification, table
 
 
@@ -27,6 +28,13 @@ def show_rollback(step: int, moved: Mapping[int, str], as_json: bool) -> None:
         return
     show(f"Step {number} is now at {path}" for number, path in moved.items())
     show([f"Set {counted(len(moved), 'step')} aside; training resumes from step {step}"])
+
+
+def show_gathering(found: Gathering, as_json: bool) -> None:
+    if as_json:
+        show_json(vars(found))
+        return
+    show([*found.notes, f"Wrote step {found.step} to {found.path}: {format_size(found.nbytes)}"])
 
 
 def show_run_verification(results: Sequence[StepVerification], as_json: bool) -> None:

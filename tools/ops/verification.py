@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -74,6 +75,8 @@ def verify(
             return Verification(shown, 0, 0, 0, damage[:1], unread, notes)
         shares = from_all(call, "verifying", lambda: _check_share(source, call, finite, progress))
     problems = list(dict.fromkeys(problem for share in shares for problem in share.problems))
+    if problems and not source.store.is_remote:
+        problems += storage.open(resolved).wait_for(partial(_sharers, source, problems))
     counts = sum((share.not_finite for share in shares), Counter[str]())
     problems += [f"{key!r} holds {counted(n, 'NaN or Inf value')}" for key, n in counts.items()]
     unchecked = shares[0].unchecked
@@ -91,6 +94,24 @@ def verify(
         notes,
         source.unsupported,
     )
+
+
+def _sharers(source: Source, problems: Sequence[str]) -> list[str]:
+    """The run's other steps that have a damaged file too, under a name of their own."""
+    step, found = Path(source.store.path()), []
+    for file in sorted(step.glob("save-*/*")):
+        if file.is_file() and any(str(file) in problem for problem in problems):
+            steps = {own.parents[1] for own in step.parent.glob("*/save-*/*") if _same(own, file)}
+            if others := sorted((own.name for own in steps - {step}), key=lambda n: (len(n), n)):
+                found.append(f"{file} is also a file of {', '.join(others)}; verify those too")
+    return found
+
+
+def _same(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:  # Another step may be pruned meanwhile, or be closed to us.
+        return False
 
 
 class _Findings:

@@ -1,0 +1,51 @@
+"""Lets a writer take many tensors from a device in one stream. It needs no torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+DEFAULT_COPY_AHEAD = 10_000_000
+
+
+class DeviceBytes(ABC):
+    """Values on a device. Each of their pieces is valid only until the next is taken."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @staticmethod
+    @abstractmethod
+    def stream(contents: Sequence[Any], copy_ahead: int) -> Generator[memoryview, None, None]:
+        """The pieces of all, in order. None has bytes of two."""
+
+    def pieces(self, copy_ahead: int = DEFAULT_COPY_AHEAD) -> Iterator[memoryview]:
+        return self.stream([self], copy_ahead)
+
+    __call__ = pieces
+
+    def memory(self) -> None:  # noqa: B027
+        """They have none on the host."""
+
+
+@contextmanager
+def streaming(
+    contents: Iterable[object], copy_ahead: int = DEFAULT_COPY_AHEAD
+) -> Iterator[Callable[[DeviceBytes], Iterator[memoryview]]]:
+    """Gives what replaces `pieces` for those that are `DeviceBytes`. Take all of each, in order."""
+    wanted = [content for content in contents if isinstance(content, DeviceBytes)]
+
+    def everything() -> Generator[memoryview, None, None]:
+        yield from wanted[0].stream(wanted, copy_ahead)
+
+    def take(content: DeviceBytes) -> Iterator[memoryview]:
+        left = len(content)
+        while left:
+            piece = next(stream)
+            left -= len(piece)
+            yield piece
+
+    with closing(everything()) as stream:
+        yield take
