@@ -74,7 +74,7 @@ def measure(contenders: dict[str, Contender], state: State, root: Path, rounds: 
     warm = [
         torch.empty(tensor.shape, pin_memory=tensor.is_cuda) for tensor in state.tensors.values()
     ]
-    contenders = {name: own for name, own in contenders.items() if name != "floor"}
+    contenders = {name: own for name, own in contenders.items() if own.has_background}
     folder = root / "asynchronous"
     for number in range(rounds + 1):
         copy_all(warm, state)  # A peer's fork leaves page faults to the next write.

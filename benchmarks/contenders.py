@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import State
+from safetensors.torch import load_file, save_file
 from torch.distributed._shard import sharded_tensor as torch_sharded
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
@@ -46,6 +47,8 @@ def has_succeeded(future: Future[Any]) -> bool:
 
 
 class Contender:
+    reshards = has_background = True
+
     def save(self, state: State, folder: Path) -> None:
         raise NotImplementedError
 
@@ -62,6 +65,8 @@ class Contender:
 
 class Floor(Contender):
     """One file a rank, without a format or checksums. A device's bytes pass one pinned buffer."""
+
+    reshards = has_background = False
 
     def __init__(self, device: str) -> None:
         self._pinned = torch.empty(PINNED_ELEMENTS, pin_memory=device == "cuda")
@@ -208,6 +213,73 @@ class TorchSnapshot(Contender):
         self._api.Snapshot(str(folder)).restore(self._app_state(state))
 
 
+class Safetensors(Contender):
+    """A file for each rank. It neither reshards nor saves in the background."""
+
+    reshards = has_background = False
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def save(self, state: State, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        save_file(state.tensors, file := folder / f"{dist.get_rank()}.safetensors")
+        for path in (file, folder):
+            descriptor = os.open(path, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+
+    def load(self, state: State, folder: Path) -> None:
+        file = folder / f"{dist.get_rank()}.safetensors"
+        for key, values in load_file(file, self._device).items():
+            state.tensors[key].copy_(values)
+
+
+class TorchCheckpointing(Contender):
+    """Meta's torch_checkpointing, with its resharder."""
+
+    def __init__(self, device: str) -> None:
+        import torch_checkpointing as api
+        from torch_checkpointing.default_resharder import DefaultResharder
+
+        is_cuda = device == "cuda"
+        staging = api.CheckpointStagerConfig(
+            use_pinned_memory=is_cuda, use_non_blocking_copy=is_cuda
+        )
+        self._savers = {
+            False: api.SyncCheckpointSaverConfig(),
+            True: api.AsyncCheckpointSaverConfig(staging_config=staging),
+        }
+        items = {"model": api.ItemSpec(resharder=DefaultResharder())}
+        self._config = partial(api.CheckpointManager.Config, items=items)
+        self._managers: dict[bool, Any] = {}
+        self._thread = ThreadPoolExecutor(1)
+
+    def _manager(self, background: bool) -> Any:
+        if background not in self._managers:
+            self._managers[background] = self._config(save=self._savers[background]).build()
+        return self._managers[background]
+
+    def save(self, state: State, folder: Path) -> None:
+        self._manager(False).save(str(folder), {"model": state.dcp})
+        dist.barrier()
+        make_durable(folder)
+
+    def start(self, state: State, folder: Path) -> IsDone:
+        manager = self._manager(True)
+        written = manager.save(str(folder), {"model": state.dcp})
+        with manager.lock():  # As its optimizer's step would: the others' stalls hold the copy too.
+            finished = self._thread.submit(lambda: (written.result(), make_durable(folder)))
+        return partial(has_succeeded, finished)
+
+    def load(self, state: State, folder: Path) -> None:
+        self._manager(False).load(str(folder), into={"model": state.dcp})
+
+    def close(self) -> None:
+        while self._managers:
+            self._managers.popitem()[1].close()
+
+
 def _torch_sharded(tensor: torch.Tensor, axis: int) -> Any:
     def along(value: int, others: list[int]) -> list[int]:
         return [value if at == axis else other for at, other in enumerate(others)]
@@ -237,4 +309,6 @@ CONTENDERS: dict[str, Callable[[str], Contender]] = {
     "DCP tuned": partial(Dcp, tuned=True),
     "Megatron": Megatron,
     "TorchSnapshot": TorchSnapshot,
+    "torch_checkpointing": TorchCheckpointing,
+    "safetensors": Safetensors,
 }

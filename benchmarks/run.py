@@ -11,6 +11,7 @@ from pathlib import Path
 
 import asynchronous
 import dcp_interface
+import frequent
 import megatron_interface
 import plain_state
 import synchronous
@@ -22,8 +23,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = 2
 STATES = {"large": large_shapes, "small": small_shapes}
-# The last runs in one process, the others on two ranks.
-PARTS = ["sync", "async", "dcp", "megatron", "plain"]
+# The last two start their own processes.
+PARTS = ["sync", "async", "dcp", "megatron", "plain", "frequent"]
 
 
 def title_of(shapes: Shapes) -> str:
@@ -41,7 +42,7 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
         title = title_of(shapes)
         rows = State(shapes, mesh, axis=0)
         for part in arguments.parts:
-            if part in ("plain", "megatron"):
+            if part in ("plain", "megatron", "frequent"):
                 continue
             if part == "dcp":
                 results = dcp_interface.measure(rows, root, arguments.rounds)
@@ -87,6 +88,8 @@ def main() -> None:
         if "plain" in arguments.parts and arguments.device == "cpu":
             for size in arguments.states:
                 plain_state.compare(STATES[size](arguments.times), Path(root), arguments.rounds)
+        if "frequent" in arguments.parts and arguments.device == "cpu":
+            frequent.compare(Path(root), arguments.rounds)
 
 
 if __name__ == "__main__":

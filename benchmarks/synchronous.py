@@ -34,7 +34,7 @@ def measure(
                 continue
             results.time("save", name, partial(contender.save, rows, folder))
             loads = {"load": rows, "resharded load": columns, "cold load": rows}
-            if name == "floor":
+            if not contender.reshards:
                 del loads["resharded load"]
             for row, state in {} if name == "DCP tuned" else loads.items():  # It loads as DCP does.
                 if row == "cold load":

@@ -104,6 +104,7 @@ class LocalWrite:
                 overwrite=True,
                 metrics=self.prepared.options.metrics,
                 with_manifest=False,
+                common_as_item=False,
             )
             self._publisher.claim()
 

@@ -91,6 +91,16 @@ def test_a_cut_link_fails_both_nodes_in_time_and_one_node_resumes(tmp_path):
         assert [sum(name.startswith("save-") for name in names) for names in listings] == [1, 1]
 
 
+@pytest.mark.timeout(400)
+def test_a_local_tier_crosses_the_network_to_a_host_that_is_new(tmp_path):
+    with two_hosts() as hosts:
+        for folders in (["a", "b"], ["new", "a"]):
+            for node in torchrun(hosts, 1, "local_tier", tmp_path, folders):
+                assert node.wait(180) == 0, logs(tmp_path)
+    for rank in range(2):
+        assert json.loads((tmp_path / f"resumed-{rank}").read_text()) == [1, True]
+
+
 def save_while_the_store_is_frozen(rank, path, first_pid):
     if rank == 0:
         return None

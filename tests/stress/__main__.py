@@ -22,14 +22,16 @@ from dist_ckpt import CheckpointWarning
 from tests.stress.corruptions import TARGETS, run_corruptions
 from tests.stress.damaged_runs import run_damaged_steps
 from tests.stress.kills import ALL_SERIES, run_series
+from tests.stress.lost_hosts import run_lost_hosts
 from tests.support.s3 import S3Server, keep_away_from_aws
 
 _SHARES = {"sync": 17, "thread": 17, "process": 8}  # Starting workers is what takes the time.
 _FAULTS = {"kills": 500, "interrupts": 400, "stops": 300, "corruptions": 500, "damaged-steps": 300}
+_FAULTS["lost-hosts"] = 100
 _LONGEST_SILENCE = 1800
 _HEADINGS = [
     *("signals", "phase", "victim", "target", "mode", "habit", "checked"),
-    *("corruptions", "damage", "format", "outcome", "damaged steps"),
+    *("corruptions", "damage", "format", "outcome", "damaged steps", "local tier"),
 ]
 
 
@@ -50,6 +52,9 @@ def _tasks(arguments):
     for target in TARGETS if arguments.damaged_steps else ():
         count = ceil(arguments.damaged_steps / len(TARGETS))
         yield f"{count} damaged steps: {target}", partial(run_damaged_steps, target, count)
+    for title, rooted in {"with": True, "without": False}.items() if arguments.lost_hosts else ():
+        count = ceil(arguments.lost_hosts / 2)
+        yield f"{count} kills: local tier {title} a root", partial(run_lost_hosts, rooted, count)
 
 
 def _run(arguments, folder):

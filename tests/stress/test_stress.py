@@ -13,6 +13,7 @@ from dist_ckpt.training.steps import FileCheck
 from tests.stress.corruptions import KINDS, TARGETS, run_corruptions
 from tests.stress.damaged_runs import run_damaged_steps
 from tests.stress.kills import Series, run_series
+from tests.stress.lost_hosts import run_lost_hosts
 from tests.stress.oracle import Fault, Ledger, state_of
 from tests.support.helpers import data_files, flip, folders
 
@@ -51,6 +52,7 @@ def test_interrupts_and_stops_lose_nothing(tmp_path, s3):
     assert counts["checked", "reads beside a job"]
 
 
+@pytest.mark.timeout(400)
 def test_a_run_with_damaged_steps_keeps_one_that_loads(tmp_path, s3):
     counts = sum((run_damaged_steps(target, 5, 0, tmp_path, s3) for target in TARGETS), Counter())
     assert counts["damaged steps", "all"] == 25 and counts["checked", "restores that fell back"]
@@ -130,3 +132,10 @@ def test_a_half_deleted_step_is_not_brought_back_by_its_draft(path, monkeypatch)
         patch.setattr(shutil, "rmtree", die_half_way)
         RunFolder(path).prune(Retention(keep_last=1))
     assert [saved.status for saved in RunFolder(path).scan()] == ["unfinished", "committed"]
+
+
+@pytest.mark.parametrize("rooted", [True, False])
+@pytest.mark.timeout(400)
+def test_kills_and_lost_hosts_under_a_local_tier(tmp_path, rooted):
+    counts = run_lost_hosts(rooted, 4, 0, tmp_path)
+    assert counts["local tier", "host lost"] == counts["local tier", "file damaged"] == 1

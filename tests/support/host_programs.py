@@ -94,7 +94,19 @@ def resume(rank, size, folder, options):
     dist.destroy_process_group()
 
 
+def local_tier(rank, size, folder, options):
+    """Resumes, and saves one more step. `options` name each rank's folder."""
+    own = folder / options[rank]
+    with dist_ckpt.CheckpointManager(None, run_id="job", local_dir=own, timeout=60) as manager:
+        state = blank(model_state(rank, size))
+        step = manager.restore(state) or 0
+        is_right = step and matches(state["rows"].data, model_state(rank, size, step)["rows"])
+        manager.save(step + 1, model_state(rank, size, step + 1))
+    (folder / f"resumed-{rank}").write_text(json.dumps([step, is_right]))
+    dist.destroy_process_group()
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    program = {"train": train, "resume": resume}[sys.argv[1]]
+    program = {"train": train, "resume": resume, "local_tier": local_tier}[sys.argv[1]]
     program(dist.get_rank(), dist.get_world_size(), Path(sys.argv[2]), json.loads(sys.argv[3]))
