@@ -121,7 +121,7 @@ class ShardLoader:
                     regions = [(at, box) for at, box in met if box]
                 for index, region in regions:
                     where = index, chunks[index], region
-                    reads.append(TensorRead(spec.key, *where, dtype, memory, uploads))
+                    reads.append(TensorRead(spec.key, *where, dtype, memory, _uploads=uploads))
                 if sources.padded:
                     padded.append(memory)
 

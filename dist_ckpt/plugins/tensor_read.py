@@ -29,8 +29,8 @@ class TensorRead:
     region: Box
     dtype: torch.dtype  # As stored.
     _destination: ShardMemory
-    _uploads: Uploads | None = None
     _filled: bool = False
+    _uploads: Uploads | None = None
 
     def fill(self, data: Bytes) -> None:
         """Take the region from the bytes of the whole chunk."""
