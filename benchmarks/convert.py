@@ -81,6 +81,18 @@ def command_seconds(*arguments: str) -> float:
     return time.perf_counter() - start
 
 
+def print_against_copy(results: dict[str, list[tuple[float, float]]]) -> None:
+    print(f"Targets: {MOST_TIMES_COPY} times the copy, {MOST_ADDED_MB} MB above the idle process")
+    copy_seconds = statistics.median(seconds for seconds, _ in results["durable copy"])
+    for name, figures in results.items():
+        times, added = zip(*figures, strict=True)
+        median = statistics.median(times)
+        print(
+            f"  {name:26}{median:6.2f} s ({min(times):.2f}-{max(times):.2f})"
+            f"{median / copy_seconds:7.2f} x copy{max(added):6.0f} MB"
+        )
+
+
 def run(folder: Path, gigabytes: float, memory: str, rounds: int) -> None:
     source, out = folder / "source", folder / "out"
     make_source(source, gigabytes)
@@ -100,15 +112,7 @@ def run(folder: Path, gigabytes: float, memory: str, rounds: int) -> None:
 
     nbytes = sum(file.stat().st_size for file in source.rglob("*") if file.is_file())
     print(f"{nbytes / 1e9:.2f} GB in the page cache, --memory {memory}, median of {rounds} rounds")
-    print(f"Targets: {MOST_TIMES_COPY} times the copy, {MOST_ADDED_MB} MB above the idle process")
-    copy_seconds = statistics.median(seconds for seconds, _ in results["durable copy"])
-    for name, figures in results.items():
-        times, added = zip(*figures, strict=True)
-        median = statistics.median(times)
-        print(
-            f"  {name:26}{median:6.2f} s ({min(times):.2f}-{max(times):.2f})"
-            f"{median / copy_seconds:7.2f} x copy{max(added):6.0f} MB"
-        )
+    print_against_copy(results)
     print(f"  {'dist-ckpt --help':26}{command_seconds('--help'):6.2f} s")
     starting = command_seconds("inspect", str(source))
     print(f"  {'dist-ckpt inspect':26}{starting:6.2f} s, mostly the start that every command adds")

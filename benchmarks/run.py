@@ -11,6 +11,7 @@ from pathlib import Path
 
 import asynchronous
 import dcp_interface
+import export
 import frequent
 import megatron_interface
 import plain_state
@@ -23,8 +24,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = 2
 STATES = {"large": large_shapes, "small": small_shapes}
-# The last two start their own processes.
-PARTS = ["sync", "async", "dcp", "megatron", "plain", "frequent"]
+PARTS = ["sync", "async", "dcp", "megatron", "plain", "frequent", "export"]
 
 
 def title_of(shapes: Shapes) -> str:
@@ -42,7 +42,7 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
         title = title_of(shapes)
         rows = State(shapes, mesh, axis=0)
         for part in arguments.parts:
-            if part in ("plain", "megatron", "frequent"):
+            if part not in ("sync", "async", "dcp"):  # The others start their own processes.
                 continue
             if part == "dcp":
                 results = dcp_interface.measure(rows, root, arguments.rounds)
@@ -90,6 +90,8 @@ def main() -> None:
                 plain_state.compare(STATES[size](arguments.times), Path(root), arguments.rounds)
         if "frequent" in arguments.parts and arguments.device == "cpu":
             frequent.compare(Path(root), arguments.rounds)
+        if "export" in arguments.parts and arguments.device == "cpu":
+            export.compare(Path(root), arguments.rounds)
 
 
 if __name__ == "__main__":

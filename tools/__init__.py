@@ -10,10 +10,13 @@ __all__ = [
     "Comparison",
     "Conversion",
     "Inspection",
+    "ModelImport",
     "Resharding",
     "Verification",
     "convert",
     "diff",
+    "export_model",
+    "import_model",
     "inspect",
     "reshard",
     "verify",
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from .ops.comparison import Comparison, diff
     from .ops.conversion import Conversion, convert
     from .ops.inspection import Inspection, inspect
+    from .ops.models.transfer import ModelImport, export_model, import_model
     from .ops.resharding import Resharding, reshard
     from .ops.verification import Verification, verify
 else:
@@ -30,6 +34,7 @@ else:
     _MODULES = {name: name.lower() for name in __all__ if name.istitle()}
     _MODULES |= {"convert": "conversion", "diff": "comparison", "inspect": "inspection"}
     _MODULES |= {"reshard": "resharding", "verify": "verification"}
+    _MODULES |= dict.fromkeys(("ModelImport", "export_model", "import_model"), "models.transfer")
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:

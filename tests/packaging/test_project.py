@@ -138,6 +138,7 @@ def test_a_wheel_built_from_a_git_url_is_whole_and_runs_anywhere(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         expected = {str(installed) for _, installed in modules()} | {"dist_ckpt/py.typed"}
+        expected.add("dist_ckpt/tools/ops/models/families.toml")
         assert expected <= set(archive.namelist())
         archive.extractall(site)
     output = run(

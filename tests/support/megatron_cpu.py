@@ -127,6 +127,7 @@ def use_cpu_optimizer():
     from megatron.core.optimizer import distrib_optimizer
     from megatron.core.tensor_parallel import random
 
+    random._get_cuda_rng_state = torch.cuda.get_rng_state
     random._set_cuda_rng_state = torch.cuda.set_rng_state
     optimizer.Adam = distrib_optimizer.Adam = GroupStepAdam
     optimizer.USING_PYTORCH_OPTIMIZER = False

@@ -79,7 +79,7 @@ def _gpt(pre_process=True, post_process=True, **others):
     )
 
 
-def _set_up(flags, context):
+def set_up(flags, context, common=GPT, provider=_gpt):
     """As `pretrain` does. With `--load`, Megatron resumes here."""
     from megatron.core import parallel_state
     from megatron.core.enums import ModelType
@@ -91,11 +91,11 @@ def _set_up(flags, context):
     parallel_state.destroy_model_parallel()
     async_utils._async_calls_queue = None
     initialize._compile_dependencies = lambda: None  # The data sets' helpers, and CUDA kernels.
-    sys.argv = ["pretrain_gpt.py", *GPT.split(), *flags.split()]
+    sys.argv = ["pretrain_gpt.py", *common.split(), *flags.split()]
     arguments.parse_and_validate_args()
     initialize.initialize_megatron(allow_no_cuda=True)
     return training.setup_model_and_optimizer(
-        model_provider_func=_gpt,
+        model_provider_func=provider,
         model_type=ModelType.encoder_or_decoder,
         checkpointing_context=context,
     )
@@ -132,7 +132,7 @@ def train(rank, folder, flags, sharding=None):
     from megatron.training import async_utils, checkpointing, training
 
     context = {}
-    parts = _set_up(f"--save {folder} {flags}", context)
+    parts = set_up(f"--save {folder} {flags}", context)
     describe = checkpointing._build_sharded_state_dict_metadata
     chosen = {"distrib_optim_sharding_type": sharding} if sharding else {}
     for iteration in (1, 2):
@@ -157,5 +157,5 @@ def train(rank, folder, flags, sharding=None):
 def resume(rank, folder, flags):
     from megatron.training import get_args
 
-    parts = _set_up(f"--load {folder} --seed 99 {flags}", {})
+    parts = set_up(f"--load {folder} --seed 99 {flags}", {})
     return _snapshot(*parts, get_args().iteration), exact(torch.get_rng_state())

@@ -8,15 +8,15 @@ import typer
 from typer import Argument, Option
 
 from ..ops import __version__
-from . import options, run_commands
+from . import model_commands, options, run_commands
 from .options import pairs, storage_options
 from .session import Exit, is_first_rank, reporting, run
 
-_MEMORY = "512MB"
+_MEMORY = options.MEMORY
 
 app = typer.Typer(
     name="dist-ckpt",
-    help="Inspect, verify, compare, convert and reshard checkpoints.",
+    help="Inspect, verify, compare, convert, reshard and export checkpoints.",
     epilog=(
         "Exit codes: 0 done, 1 a difference or fault was found, 2 bad request or unsupported "
         "value, 3 no checkpoint, 4 damaged checkpoint, 5 storage failed."
@@ -166,12 +166,8 @@ def convert(
         list[str] | None,
         Option(metavar="OLD=NEW", help="Replace a prefix, or a pattern as in 'a.*.w=b.*.weight'."),
     ] = None,
-    dtype: Annotated[
-        str | None, Option("--dtype", metavar="DTYPE", help="Cast the floating-point tensors.")
-    ] = None,
-    shard_size: Annotated[
-        str, Option(metavar="SIZE", help="Where a safetensors file ends and the next begins.")
-    ] = "5GB",
+    dtype: options.Dtype = None,
+    shard_size: options.ShardSize = options.SHARD_SIZE,
     overwrite: options.Overwrite = False,
     memory: options.Memory = _MEMORY,
     timeout: options.Timeout = options.TIMEOUT,
@@ -246,5 +242,7 @@ def reshard(
     display.show_resharding(done, as_json)
 
 
+app.command("export")(model_commands.export_model)
+app.command("import")(model_commands.import_model)
 for _command in (run_commands.ls, run_commands.prune, run_commands.rollback, run_commands.gather):
     app.command()(_command)

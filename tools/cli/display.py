@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ from .session import Exit, say
 if TYPE_CHECKING:
     from ..ops.comparison import Comparison
     from ..ops.conversion import Conversion
+    from ..ops.models.transfer import ModelImport
     from ..ops.resharding import Resharding
     from ..ops.verification import Verification
 
@@ -153,6 +155,12 @@ def show_conversion(done: Conversion, as_json: bool) -> None:
         return
     what = f"{counted(done.tensors, 'tensor')} ({format_size(done.nbytes)})"
     show([f"Wrote {what} to {done.path} as {done.format}"])
+
+
+def show_import(done: ModelImport, as_json: bool) -> None:
+    show_conversion(done, as_json)
+    if not as_json:
+        show([f"Start Megatron with: {shlex.join(['--load', done.path, *done.megatron_flags])}"])
 
 
 def show_resharding(done: Resharding, as_json: bool) -> None:

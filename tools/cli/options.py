@@ -8,6 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 TIMEOUT = 1800.0
+MEMORY = "512MB"
+SHARD_SIZE = "5GB"
 
 Source = Annotated[str, Argument(metavar="SRC", help="A checkpoint or run folder: path or URL.")]
 Checkpoint = Annotated[
@@ -15,6 +17,12 @@ Checkpoint = Annotated[
 ]
 Run = Annotated[str, Argument(metavar="RUN", help="The folder of a CheckpointManager.")]
 Memory = Annotated[str, Option(metavar="SIZE", help="The most memory to use for tensor data.")]
+Dtype = Annotated[
+    str | None, Option("--dtype", metavar="DTYPE", help="Cast the floating-point tensors.")
+]
+ShardSize = Annotated[
+    str, Option(metavar="SIZE", help="Where a safetensors file ends and the next begins.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the checkpoint that is at DST.")]
 Timeout = Annotated[

@@ -16,7 +16,7 @@ from dist_ckpt.state.kinds import ABSENT, follow
 from .carried_notes import CarriedNotes
 from .nested_paths import put, renamed_path, replaced
 from .selection import Filter, array_key, new_names
-from .sidecars import SidecarFiles
+from .sidecars import SidecarFiles, files_beside
 from .source import Meter, Piece, Source, is_numeric
 from .wording import counted, some_of
 
@@ -38,7 +38,12 @@ class ConversionPlan:
     """All mappings go by the source's keys."""
 
     def __init__(
-        self, source: Source, chosen: Filter, rename: Mapping[str, str], dtype: torch.dtype | None
+        self,
+        source: Source,
+        chosen: Filter,
+        rename: Mapping[str, str],
+        dtype: torch.dtype | None,
+        sidecars: SidecarFiles | None = None,
     ) -> None:
         self.source = source
         self.cast_to = dtype
@@ -47,7 +52,7 @@ class ConversionPlan:
         self.sharded_keys = [key for key in self.keys if key not in source.plain]
         unsupported = {key: why for key, why in source.unsupported.items() if chosen.accepts(key)}
         self.notes = CarriedNotes(source, chosen)
-        self.object_keys = [key for key in source.checkpoint.object_keys if chosen.accepts(key)]
+        self.object_keys = [key for key in source.object_keys if chosen.accepts(key)]
         self.stored_common = source.read_common()
         self.common = chosen.prune(self.stored_common)
         chosen.require_all_used()
@@ -60,7 +65,7 @@ class ConversionPlan:
             is_float = stored.is_floating_point and is_numeric(stored)
             if dtype is not None and is_float and key not in self.notes.inner:
                 self.dtypes[key] = dtype
-        self.sidecars = SidecarFiles(source, dtype)
+        self.sidecars = sidecars or files_beside(source, dtype)
         self.overflowed: dict[str, None] = {}
 
     def nbytes(self, *keys: str) -> int:
@@ -73,7 +78,7 @@ class ConversionPlan:
     def path(self, key: str) -> tuple[Any, ...]:
         """Where a tensor belongs in a nested state. One that is renamed goes to the top."""
         name = self.names[key]
-        return self.source.checkpoint.key_paths.get(key, (name,)) if name == key else (name,)
+        return self.source.key_paths.get(key, (name,)) if name == key else (name,)
 
     def common_with_tensors(self) -> dict[Any, Any]:
         """The chosen common state, with its plain tensors in memory and in their places."""
@@ -110,7 +115,7 @@ class ConversionPlan:
 
     def records_lost(self) -> list[str]:
         """For a target that has no place for metrics and notes."""
-        metrics = self.source.checkpoint.metrics
+        metrics = self.source.metrics
         lost = [f"The metrics: {some_of(metrics)}"] if metrics else []
         return lost + self.notes.lost(self.names, carried=False)
 

@@ -16,7 +16,8 @@ from dist_ckpt.storage.urls import url_below
 
 from .storage import BoundedStore, Storage
 
-_TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"  # In the place of an iteration: weights alone, in a folder of that name.
 
 
 def resolve(location: Location, storage: Storage) -> tuple[str, list[str]]:
@@ -25,8 +26,8 @@ def resolve(location: Location, storage: Storage) -> tuple[str, list[str]]:
     The result is an address, which may hold credentials and must not be shown.
     """
     store = storage.open(location)
-    if store.size(_TRACKER) is not None:
-        name, reason = _tracked_folder(store), f"which {_TRACKER} names"
+    if store.size(TRACKER) is not None:
+        name, reason = _tracked_folder(store), f"which {TRACKER} names"
     elif (step := _newest_step(store, storage)) is not None:
         name, reason = f"step-{step}", "the newest checkpoint of the run"
     else:
@@ -44,20 +45,24 @@ def _newest_step(store: BoundedStore, storage: Storage) -> int | None:
     return None if step is None or store.wait_for(is_checkpoint) else step
 
 
+def tracked_text(store: Store) -> str:
+    data = store.read_bytes(TRACKER, 0, min(store.existing_size(TRACKER), 100))
+    return data.decode("utf-8-sig", "replace").strip().lower()
+
+
 def _tracked_folder(store: Store) -> str:
-    data = store.read_bytes(_TRACKER, 0, min(store.existing_size(_TRACKER), 100))
-    text = data.decode("utf-8-sig", "replace").strip().lower()
-    if text != "release" and not text.isdecimal():
+    text = tracked_text(store)
+    if text != RELEASE and not text.isdecimal():
         raise CheckpointNotFoundError(
-            f"{store.path(_TRACKER)} holds {text!r}, which is neither an iteration nor 'release'; "
+            f"{store.path(TRACKER)} holds {text!r}, which is neither an iteration nor 'release'; "
             "give the folder of one checkpoint"
         )
-    name = text if text == "release" else f"iter_{int(text):07d}"
+    name = text if text == RELEASE else f"iter_{int(text):07d}"
     if store.list(verl := f"global_step_{text}") and not store.list(name):
         return f"{verl}/actor" if store.list(f"{verl}/actor") else verl
     if not store.list(name):
         raise CheckpointNotFoundError(
-            f"{store.path(_TRACKER)} names {name}, which is missing or empty; "
+            f"{store.path(TRACKER)} names {name}, which is missing or empty; "
             "give the folder of one checkpoint"
         )
     return name

@@ -71,7 +71,7 @@ def write_sharded(
             common=common,
             notes=contents.notes.renamed(names),
             overwrite=destination.overwrite,
-            metrics=source.checkpoint.metrics,
+            metrics=source.metrics,
             storage_options=destination.storage.options,
             process_group=process_group,
             timeout=destination.storage.timeout,
@@ -123,11 +123,11 @@ class _Feeder:
                 values = values[box.slices_in(source.whole(key).box)]
             contents.cast(key, values, out)
         elif out.dtype == source.dtypes[key]:
-            source.checkpoint.read_tensor(key, box, out)
+            source.read_into([(Piece(key, box), out)])
         else:
-            for _, part in contents.split(Piece(key, box)):
-                values = source.checkpoint.read_tensor(key, part)
-                contents.cast(key, values, out[part.slices_in(box)])
+            for part in contents.split(Piece(key, box)):
+                [values] = source.read([part])
+                contents.cast(key, values, out[part.box.slices_in(box)])
         self._meter.advance(source.nbytes(Piece(key, box)))
 
     def _read_batch(self, number: int) -> dict[str, torch.Tensor]:

@@ -19,56 +19,87 @@ from dist_ckpt.storage.store import FileWriter, Store
 from .source import Source
 from .wording import some_of
 
-_CONFIG = "config.json"
-_CONFIGS = {_CONFIG, "adapter_config.json"}
-_VERL_CONFIG, _VERL_FOLDER = "fsdp_config.json", "huggingface"
+CONFIG = "config.json"
+_CONFIGS = {CONFIG, "adapter_config.json"}
+_VERL_CONFIG, VERL_FOLDER = "fsdp_config.json", "huggingface"
 _MODEL_FILE = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model[.-].*")
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|tflite|gguf|distcp)"
     r"|.*\.index(\.\w+)?\.json|metadata\.json|integrity\.json"
 )
-_LARGEST_CONFIG = 16 << 20
-_MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+TOKENIZER = re.compile(r"(tokenizer|tekken|vocab)\.json|vocab\.txt|.*\.(model(\.v\w+)?|tiktoken)")
+_ABOUT_MODEL = re.compile(
+    r"(generation_|tokenizer_)?config\.json|(special_tokens_map|added_tokens)\.json|merges\.txt"
+    r"|chat_template\.(jinja|json)|(configuration|modeling|tokenization)_\w+\.py|(LICENSE|NOTICE).*"
+)
+LARGEST_CONFIG = 16 << 20
+MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def files_beside(source: Source, dtype: torch.dtype | None) -> SidecarFiles:
+    """All that lies beside a Hugging Face model travels, except other weights."""
+    store = source.store
+    own = {file.name.partition("/")[0] for file in source.checkpoint.files()}
+    is_file = source.checkpoint.is_file
+    # A file in a folder of unrelated ones has no companions.
+    listed = store.list() if not is_file or any(map(_MODEL_FILE.fullmatch, own)) else []
+    beside = [name for name in listed if name not in own and _is_visible(name)]
+    bookkeeping = (MEGATRON_JSON, "integrity.json", COMMON_PT)
+    folder, held = "", beside
+    if not is_file and _VERL_CONFIG in beside and store.size(f"{VERL_FOLDER}/{CONFIG}"):
+        folder, held = f"{VERL_FOLDER}/", store.list(VERL_FOLDER)
+        beside = [name for name in beside if name not in (_VERL_CONFIG, VERL_FOLDER)]
+    is_model = not _CONFIGS.isdisjoint(held)
+    names = [
+        name
+        for name in held
+        if is_model and not _WEIGHTS.fullmatch(name) and store.size(folder + name) is not None
+    ]
+    if folder:
+        beside += [folder + name for name in held if name not in names]
+    others = [] if is_file else [name for name in beside if name not in (*names, *bookkeeping)]
+    return SidecarFiles(store, folder, names, others, source.piece_bytes, dtype)
+
+
+def config_and_tokenizer(
+    store: Store, folder: str, piece_bytes: int, dtype: torch.dtype | None
+) -> SidecarFiles:
+    """Of another model's folder, only what also describes these weights travels."""
+    held = store.list(folder.rstrip("/"))
+    held = [name for name in held if _is_visible(name) and not _WEIGHTS.fullmatch(name)]
+    known = (name for name in held if TOKENIZER.fullmatch(name) or _ABOUT_MODEL.fullmatch(name))
+    names = [name for name in known if store.size(folder + name) is not None]
+    others = [name for name in held if name not in names]
+    label = f"Files in {store.path(folder.rstrip('/'))}"
+    return SidecarFiles(store, folder, names, others, piece_bytes, dtype, label)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and not is_save_folder(name)
 
 
 class SidecarFiles:
-    """`names` are the files that travel, and `others` what else lies beside the checkpoint."""
+    """`names` are the files in `folder` that travel, and `others` what else lies there."""
 
-    def __init__(self, source: Source, dtype: torch.dtype | None) -> None:
-        self._store = store = source.store
-        self._piece_bytes = source.piece_bytes
-        self._dtype = dtype if dtype in _MODEL_DTYPES else None
+    def __init__(
+        self,
+        store: Store,
+        folder: str,
+        names: list[str],
+        others: list[str],
+        piece_bytes: int,
+        dtype: torch.dtype | None,
+        label: str = "Files beside the checkpoint",
+    ) -> None:
+        self.names, self.others = names, others
+        self._store, self._folder, self._label = store, folder, label
+        self._piece_bytes = piece_bytes
+        self._dtype = dtype if dtype in MODEL_DTYPES else None
         self._drafts: list[Callable[[], None]] = []
-        own = {file.name.partition("/")[0] for file in source.checkpoint.files()}
-        is_file = source.checkpoint.is_file
-        # A file in a folder of unrelated ones has no companions.
-        listed = store.list() if not is_file or any(map(_MODEL_FILE.fullmatch, own)) else []
-        beside = [
-            name
-            for name in listed
-            if name not in own and not name.startswith(".") and not is_save_folder(name)
-        ]
-        bookkeeping = (MEGATRON_JSON, "integrity.json", COMMON_PT)
-        self._folder, held = "", beside
-        if not is_file and _VERL_CONFIG in beside and store.size(f"{_VERL_FOLDER}/{_CONFIG}"):
-            self._folder, held = f"{_VERL_FOLDER}/", store.list(_VERL_FOLDER)
-            beside = [name for name in beside if name not in (_VERL_CONFIG, _VERL_FOLDER)]
-        is_model = not _CONFIGS.isdisjoint(held)
-        self.names = [
-            name
-            for name in held
-            if is_model
-            and not _WEIGHTS.fullmatch(name)
-            and store.size(self._folder + name) is not None
-        ]
-        if self._folder:
-            beside += [self._folder + name for name in held if name not in self.names]
-        others = [name for name in beside if name not in (*self.names, *bookkeeping)]
-        self.others = [] if is_file else others
 
     def left_out(self, *, travel: bool) -> list[str]:
         names = self.others if travel else self.names + self.others
-        return [f"Files beside the checkpoint: {some_of(names)}"] if names else []
+        return [f"{self._label}: {some_of(names)}"] if names else []
 
     def draft(self, store: Store, stack: ExitStack) -> None:
         """Copy the files now, so that little can fail once the weights are replaced."""
@@ -83,7 +114,7 @@ class SidecarFiles:
             publish()
 
     def _copy(self, name: str, size: int, file: FileWriter) -> None:
-        if name == _CONFIG and self._dtype is not None and size <= _LARGEST_CONFIG:
+        if name == CONFIG and self._dtype is not None and size <= LARGEST_CONFIG:
             file.write([self._config_with(self._dtype)])
             return
         for offset in range(0, size, self._piece_bytes):
@@ -98,9 +129,9 @@ class SidecarFiles:
             return fields | dict.fromkeys(named, dtype_name(dtype))
 
         try:
-            config = json.loads(self._store.read_bytes(self._folder + _CONFIG), object_hook=retyped)
+            config = json.loads(self._store.read_bytes(self._folder + CONFIG), object_hook=retyped)
         except (ValueError, RecursionError) as error:
             raise CheckpointCorruptError(
-                f"{self._store.path(self._folder + _CONFIG)} is damaged ({error})"
+                f"{self._store.path(self._folder + CONFIG)} is damaged ({error})"
             ) from error
         return json.dumps(config, indent=2).encode() + b"\n"

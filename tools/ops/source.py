@@ -105,6 +105,8 @@ class Source:
             # If only the common state is damaged, reading it says so, and the rest can be checked.
             self.checkpoint = opened()
         self.unsupported = dict(self.checkpoint.unsupported)
+        self.object_keys, self.metrics = self.checkpoint.object_keys, self.checkpoint.metrics
+        self.key_paths = self.checkpoint.key_paths
         # The places of the plain tensors in the common state.
         self.plain = {key: self.checkpoint.key_paths[key] for key in self.checkpoint.common_keys}
         self.store = BoundedStore(self.checkpoint.store, storage.timeout)
@@ -179,15 +181,20 @@ class Source:
         if buffer is None:
             nbytes = sum(_padded(self.nbytes(piece)) for piece in batch)
             buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        leaves, start = [], 0
+        values, start = [], 0
         for piece in batch:
-            (key, (offsets, sizes)), nbytes = piece, self.nbytes(piece)
-            data = buffer[start : start + nbytes].view(self.dtypes[key]).view(sizes)
-            leaves.append(
-                ShardedTensor(key, data, data.dtype, sizes, self.shapes[key], offsets, None)
-            )
+            nbytes, dtype = self.nbytes(piece), self.dtypes[piece.key]
+            values.append(buffer[start : start + nbytes].view(dtype).view(piece.box.sizes))
             start += _padded(nbytes)
-        return list(self.checkpoint.read(dict(enumerate(leaves))).values())
+        self.read_into(zip(batch, values, strict=True))
+        return values
+
+    def read_into(self, wanted: Iterable[tuple[Piece, torch.Tensor]]) -> None:
+        leaves = (
+            ShardedTensor(key, out, out.dtype, sizes, self.shapes[key], offsets, None)
+            for (key, (offsets, sizes)), out in wanted
+        )
+        self.checkpoint.read(dict(enumerate(leaves)))
 
     def stream(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, torch.Tensor]]:
         """Each piece with its values, which last until the next is taken. It reads ahead."""

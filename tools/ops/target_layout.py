@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -15,20 +14,14 @@ from dist_ckpt.storage.location import Location
 
 from .selection import capture
 from .storage import Storage
+from .toml_files import folded, read_toml
 from .wording import nearest, some_of
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-MAX_FILE_BYTES = 1 << 20
 MAX_RANKS = 1 << 20
 _MAX_NAMES = 16
 _MAX_DEPTH = 32
 _EXAMPLE = 'as in "*.weight" = { tp = 0 }'
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(\.0*)?")
-_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
 class Rule(NamedTuple):
@@ -64,35 +57,12 @@ class Layout:
 
 
 def read_layout(location: Location, storage: Storage) -> Layout:
-    store, name = storage.open_file(location)
-    path, size = store.path(name), store.size(name)
-    if size is None:
-        raise CheckpointLayoutError(f"There is no layout file at {path}")
-    if size > MAX_FILE_BYTES:
-        raise CheckpointLayoutError(f"{path} is too large to be a layout file")
-    text = _decode(store.read_bytes(name)).replace("\r\n", "\n").replace("\r", "\n")
-    try:
-        return parse_layout(tomllib.loads(text.replace("\xa0", " ")), path)
-    except CheckpointLayoutError:
-        raise
-    except (ValueError, RecursionError) as error:
-        curly = any(quote in text for quote in _CURLY_QUOTES)
-        hint = "use straight quotes" if curly else f"quote the patterns, {_EXAMPLE}"
-        raise CheckpointLayoutError(f"{path} is not valid TOML: {error}; {hint}") from error
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    return parse_layout(*read_toml(location, storage, "layout", f"quote the patterns, {_EXAMPLE}"))
 
 
 def parse_layout(document: Mapping[str, Any], origin: str) -> Layout:
     try:
-        tables = _folded(document, "the file")
+        tables = folded(document, "the file")
         for name, table in tables.items():
             if name not in ("parallel", "axes") or not isinstance(table, Mapping):
                 raise ValueError(f"{name!r} is neither the table [parallel] nor [axes]")
@@ -100,20 +70,13 @@ def parse_layout(document: Mapping[str, Any], origin: str) -> Layout:
             raise ValueError(f"it needs sizes under [parallel], and under [axes] lines {_EXAMPLE}")
         sizes = {
             name: _integer(size, f"the size of {name}", 1)
-            for name, size in _folded(tables["parallel"], "[parallel]").items()
+            for name, size in folded(tables["parallel"], "[parallel]").items()
         }
         if prod(sizes.values()) > MAX_RANKS or len(sizes) > _MAX_NAMES:
             raise ValueError(f"it has more than {MAX_RANKS:,} ranks or {_MAX_NAMES} parallel sizes")
         return Layout(sizes, list(_rules(tables["axes"], sizes, ())), origin)
     except ValueError as error:
         raise CheckpointLayoutError(f"{origin}: {error}") from error
-
-
-def _folded(table: Mapping[str, Any], where: str) -> dict[str, Any]:
-    folded = {str(name).strip().lower(): value for name, value in table.items()}
-    if len(folded) < len(table):
-        raise ValueError(f"{where} has a name twice, in different letter case")
-    return folded
 
 
 def _integer(value: object, what: str, least: int) -> int:
@@ -139,7 +102,7 @@ def _rules(
         if any(isinstance(value, Mapping) for value in entry.values()):
             yield from _rules(entry, sizes, steps)
             continue
-        axes = _folded(entry, repr(pattern))
+        axes = folded(entry, repr(pattern))
         for unknown in axes.keys() - set(sizes):
             raise ValueError(f"{pattern!r} uses {unknown!r}, but [parallel] has {some_of(sizes)}")
         yield Rule(
