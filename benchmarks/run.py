@@ -24,7 +24,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = 2
 STATES = {"large": large_shapes, "small": small_shapes}
-PARTS = ["sync", "async", "dcp", "megatron", "plain", "frequent", "export"]
+PARTS = ["sync", "async", "dcp", "trainer", "megatron", "plain", "frequent", "export"]
 
 
 def title_of(shapes: Shapes) -> str:
@@ -57,6 +57,10 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
                 results = asynchronous.measure(contenders, rows, root, arguments.rounds)
             results.print(f"{title}, {part}")
             figures.setdefault(title, {}).update(results.medians())
+    if "trainer" in arguments.parts:
+        import trainer_stall  # Late, since transformers is slow to import.
+
+        trainer_stall.compare(root, arguments.rounds, arguments.device)
     # Last, since it changes the Megatron that the other parts measure.
     for size in arguments.states if "megatron" in arguments.parts else ():
         shapes = STATES[size](arguments.times)

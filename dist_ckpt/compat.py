@@ -15,6 +15,9 @@ from torch import nn
 # The `__torch_function__` of a subclass that overrides no operation.
 DISABLED_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
+# Within this context, a subclass's `__torch_function__` is not called.
+disabled_subclasses = torch._C.DisableTorchFunctionSubclass
+
 # The attribute that makes a tensor subclass count as an `nn.Parameter`.
 PARAMETER_MARK = "_is_param"
 
@@ -65,6 +68,11 @@ def non_persistent_buffers(module: nn.Module) -> Iterator[tuple[str, torch.Tenso
     for name in module._non_persistent_buffers_set:
         if (buffer := module._buffers.get(name)) is not None:
             yield name, buffer
+
+
+def apply_to_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `to` and `to_empty` do, which FSDP2 hears of."""
+    module._apply(function)
 
 
 def loading_functions(module: nn.Module) -> list[Callable[..., object]]:

@@ -1,5 +1,6 @@
 """The whole public API, under the name that Megatron-Core gives its own."""
 
+from .adapters.loaders import resize_loader
 from .adapters.per_rank import PerRank, RandomState
 from .api.load import load
 from .api.local import (
@@ -164,6 +165,7 @@ __all__ = [
     "register_default_strategy",
     "remove_sharded_tensors",
     "replace_prefix_for_sharding",
+    "resize_loader",
     "save",
     "validate_against_checkpoint",
     "validate_sharding_integrity",

@@ -38,8 +38,7 @@ class RunFolder:
 
     def latest_step(self) -> int | None:
         """The newest step whose save was finished."""
-        finished = (saved.step for saved in self.scan() if saved.status != "unfinished")
-        return max(finished, default=None)
+        return self._steps.latest()
 
     def follow(
         self, after: int | None = None, *, every: float | timedelta = 1.0

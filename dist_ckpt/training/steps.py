@@ -25,7 +25,8 @@ from ..storage.guard import GuardedStore, StallGuard, guard_location
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.urls import url_below
 
-STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
+_NUMBER = "(0|[1-9][0-9]*)"
+STEP_FOLDER = re.compile(f"step-{_NUMBER}")
 _MOST_PASSES = 4
 
 Status = Literal["committed", "unfinished", "damaged", "foreign", "incomplete", "unreadable"]
@@ -47,20 +48,26 @@ class Finding(NamedTuple):
 
 class Steps:
     def __init__(
-        self, root: Location, options: StorageOptions, timeout: float | timedelta | None
+        self,
+        root: Location,
+        options: StorageOptions,
+        timeout: float | timedelta | None,
+        prefix: str = "step-",
     ) -> None:
         self.root = open_store(root, options).address()
-        self.options, self.timeout = options, timeout
+        self.options, self.timeout, self.prefix = options, timeout, prefix
 
     def location(self, step: int) -> str:
-        return url_below(self.root, f"step-{step}")
+        return url_below(self.root, f"{self.prefix}{step}")
 
     def guard(self) -> StallGuard:
         return guard_location(self.root, self.options, self.timeout)
 
     def numbers(self) -> list[int]:
         guard = self.guard()
-        names = filter(None, map(STEP_FOLDER.fullmatch, guard.run(guard.store.list)))
+        names = filter(
+            None, map(re.compile(self.prefix + _NUMBER).fullmatch, guard.run(guard.store.list))
+        )
         return sorted(int(name[1]) for name in names)
 
     def examine(self, steps: Iterable[int], *, briefly: bool = False) -> dict[int, Finding]:
@@ -70,7 +77,7 @@ class Steps:
         """
         guard, steps = self.guard(), sorted(steps)
         store = guard.store
-        look = partial(_examine, store, briefly)
+        look = partial(_examine, store, self.prefix, briefly)
         found = guard.run(partial(run_parallel, look, steps, store.concurrency)) if steps else []
         return {own.saved.step: own for own in found if own}
 
@@ -85,6 +92,10 @@ class Steps:
             if found == before and listed == set(self.numbers()):
                 break
         return dict(sorted(found.items()))
+
+    def latest(self) -> int | None:
+        finished = (step for step, own in self.scan().items() if own.saved.status != "unfinished")
+        return max(finished, default=None)
 
 
 class FileCheck:
@@ -120,7 +131,7 @@ class FileCheck:
 
     def _has_sizes(self, step: int, sizes: Mapping[str, int | None]) -> bool:
         guard = self._steps.guard()
-        store = guard.store.child(f"step-{step}")
+        store = guard.store.child(f"{self._steps.prefix}{step}")
         now = guard.run(partial(run_parallel, store.size, list(sizes), store.concurrency))
         return now == list(sizes.values())
 
@@ -133,9 +144,9 @@ class FileCheck:
         self.sizes[step] = {file.name: file.size for file in files}
 
 
-def _examine(root: GuardedStore, briefly: bool, step: int) -> Finding | None:
+def _examine(root: GuardedStore, prefix: str, briefly: bool, step: int) -> Finding | None:
     try:
-        saved = _status(root, briefly, step)
+        saved = _status(root, prefix, briefly, step)
     except CheckpointTimeoutError:
         raise
     except CheckpointStorageError as error:
@@ -146,8 +157,8 @@ def _examine(root: GuardedStore, briefly: bool, step: int) -> Finding | None:
     return saved and Finding(saved, problems.get(saved.status, ""))
 
 
-def _status(root: GuardedStore, briefly: bool, step: int) -> SavedStep | None:
-    store = root.child(name := f"step-{step}")
+def _status(root: GuardedStore, prefix: str, briefly: bool, step: int) -> SavedStep | None:
+    store = root.child(name := f"{prefix}{step}")
     if briefly and store.size(DCP_METADATA):
         return SavedStep(step, "committed")
     if record := current_record(store):
@@ -155,7 +166,7 @@ def _status(root: GuardedStore, briefly: bool, step: int) -> SavedStep | None:
     if folders := save_folders(store):
         is_marked = any(store.size(file) is not None for file in (DCP_METADATA, MEGATRON_JSON))
         if is_marked and current_record(store):  # It was committed between the two looks.
-            return _status(root, briefly, step)
+            return _status(root, prefix, briefly, step)
         return SavedStep(
             step, "damaged" if is_marked else "unfinished", {}, folder_time(folders[-1])
         )

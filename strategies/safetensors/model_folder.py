@@ -21,8 +21,10 @@ _JOURNAL = f"{DRAFT_PREFIX}journal"
 
 
 def new_names(store: Store, count: int) -> list[str]:
-    if count == 1:
-        return [SINGLE]
+    return [SINGLE] if count == 1 else shard_names(store, count)
+
+
+def shard_names(store: Store, count: int) -> list[str]:
     taken, tag = {*store.list(), *_indexed(store)}, ""
     while True:
         names = [f"model{tag}-{n + 1:05d}-of-{count:05d}{SUFFIX}" for n in range(count)]

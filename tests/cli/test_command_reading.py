@@ -315,6 +315,15 @@ def test_ls_and_the_newest_step(run_folder):
     assert "use inspect" in refused("ls", run_folder / "step-10", code=3)
 
 
+def test_a_trainers_folder_stands_for_its_newest_step_or_for_its_own_model(tmp_path):
+    for step in (9, 10):
+        dist_ckpt.save({"w": torch.ones(2), "at": step}, tmp_path / f"checkpoint-{step}")
+    (tmp_path / "checkpoint-11").mkdir()
+    assert run_json("inspect", tmp_path)["common"]["at"] == 10
+    save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    assert run_json("inspect", tmp_path)["format"] == "safetensors"
+
+
 def test_prune(run_folder):
     def steps():
         return [entry["step"] for entry in run_json("ls", run_folder)["steps"]]

@@ -1,33 +1,18 @@
 """Runs the examples as a user would, and reads what they report."""
 
-import os
 import re
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.programs import run_program
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run_example(script, temporary):
-    with subprocess.Popen(
-        [sys.executable, str(EXAMPLES / script)],
-        env=os.environ | {"TMPDIR": str(temporary)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            output, errors = process.communicate()
-        except BaseException:
-            # The deadline passed. The group includes torchrun, which then stops its ranks.
-            os.killpg(process.pid, signal.SIGTERM)
-            raise
-    assert process.returncode == 0, output + errors
+    output = run_program([sys.executable, str(EXAMPLES / script)], TMPDIR=str(temporary))
     assert not list(temporary.glob("dist_ckpt-*"))
     return output
 

@@ -34,6 +34,7 @@ MODULES = [
     ),
     *(f"dist_ckpt.strategies.{name}" for name in STRATEGIES),
     "dist_ckpt.dcp",
+    "dist_ckpt.huggingface",
 ]
 # The metadata of an installed release names these.
 ENTRY_POINTS = [

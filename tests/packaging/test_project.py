@@ -31,18 +31,9 @@ LAYERS = [
     *("geometry", "errors", "clock", "runtime", "concurrency", "reporting"),
     *("compat", "subclasses", "memory"),
     *("planning", "distributed", "storage", "device", "commit", "serialization", "state"),
-    "plugins",
-    *(
-        "adapters",
-        "loading",
-        "background",
-        "saving",
-        "api",
-        "local_tier",
-        "training",
-        "dist_checkpointing",
-    ),
-    *("__init__", "testing", "lightning", "megatron", "strategies", "dcp", "tools"),
+    *("plugins", "adapters", "loading", "background", "saving", "api", "local_tier", "training"),
+    *("dist_checkpointing", "__init__", "testing", "lightning", "megatron", "strategies", "dcp"),
+    *("huggingface", "tools"),
 ]
 
 

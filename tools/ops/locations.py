@@ -7,12 +7,14 @@ from functools import partial
 from dist_ckpt import (
     CheckpointNotFoundError,
     CheckpointStorageError,
-    RunFolder,
     Store,
     check_is_distributed_checkpoint,
 )
+from dist_ckpt.loading.discover import locate
+from dist_ckpt.storage.guard import guard_location
 from dist_ckpt.storage.location import Location
 from dist_ckpt.storage.urls import url_below
+from dist_ckpt.training.steps import Steps
 
 from .storage import BoundedStore, Storage
 
@@ -28,21 +30,36 @@ def resolve(location: Location, storage: Storage) -> tuple[str, list[str]]:
     store = storage.open(location)
     if store.size(TRACKER) is not None:
         name, reason = _tracked_folder(store), f"which {TRACKER} names"
-    elif (step := _newest_step(store, storage)) is not None:
-        name, reason = f"step-{step}", "the newest checkpoint of the run"
+    elif name := _newest_step(store, storage):
+        reason = "the newest checkpoint of the run"
     else:
         return store.address(), []
     return url_below(store.address(), name), [f"Using {store.path(name)}, {reason}"]
 
 
-def _newest_step(store: BoundedStore, storage: Storage) -> int | None:
+def _newest_step(store: BoundedStore, storage: Storage) -> str:
+    """The name of its folder, in a manager's run or in that of a Hugging Face Trainer."""
     address, options = store.address(), storage.options
-    try:
-        step = RunFolder(address, storage_options=options, timeout=storage.timeout).latest_step()
-    except CheckpointStorageError:
-        return None  # Opening needs no listing, and reports any other trouble with the storage.
     is_checkpoint = partial(check_is_distributed_checkpoint, address, storage_options=options)
-    return None if step is None or store.wait_for(is_checkpoint) else step
+    for prefix in ("step-", "checkpoint-"):
+        try:
+            step = Steps(address, options, storage.timeout, prefix).latest()
+        except CheckpointStorageError:
+            break  # Opening needs no listing, and reports any other trouble with the storage.
+        if step is not None:
+            # A Trainer's script often saves the final model beside the checkpoints.
+            is_own = store.wait_for(is_checkpoint) if prefix == "step-" else _opens(store, storage)
+            return "" if is_own else f"{prefix}{step}"
+    return ""
+
+
+def _opens(store: BoundedStore, storage: Storage) -> bool:
+    guard = guard_location(store.address(), storage.options, storage.timeout)
+    try:
+        guard.run(partial(locate, guard.store, verify=False))
+    except CheckpointNotFoundError:
+        return False
+    return True
 
 
 def tracked_text(store: Store) -> str:
