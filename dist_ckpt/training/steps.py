@@ -139,7 +139,9 @@ class FileCheck:
         steps = self._steps
         location, options = steps.location(step), steps.options
         files = open_checkpoint(location, storage_options=options, timeout=steps.timeout).files()
-        if faults := [name for name, size, needed in files if size is None or size < needed]:
+        short = (name for name, size, needed in files if size is None or size < needed)
+        # Opening has checked that one, unless a commit was cut short and its draft stands for it.
+        if faults := [name for name in short if name != DCP_METADATA]:
             raise CheckpointCorruptError(f"Files are missing or too short: {abridge(faults, 3)}")
         self.sizes[step] = {file.name: file.size for file in files}
 

@@ -83,8 +83,12 @@ def test_samples_that_cannot_be_dealt_evenly_come_again_with_a_warning():
 @pytest.mark.parametrize("kind", SAMPLERS)
 def test_at_the_end_of_an_epoch_it_does_as_at_the_same_size(kind):
     data = list(range(13))  # Padded to 14, and then to 15.
-    assert [take(own) for own in resized(2, 3, 4, kind=kind, data=data)[1]] == [[], [], []]
-    assert {*dealt(map(take, resized(2, 3, None, kind=kind, data=data)[1]))} == {*data}
+    for batches in (4, None):  # With None, the loader has seen its end.
+        control = loader_for(0, 2, kind, data)
+        control.load_state_dict(state_after(loader_for(0, 2, kind, data), batches))
+        loaders = resized(2, 3, batches, kind=kind, data=data)[1]
+        for _ in range(2):  # Whether an empty pass comes first is torchdata's choice.
+            assert {*dealt(map(take, loaders))} == ({*data} if take(control) else set())
 
 
 class Stream(IterableDataset):
