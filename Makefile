@@ -40,7 +40,7 @@ bench: $(VENV)/.dev
 # With the machine's own torch, since the constraints name a build for the CPU: make gpu BIN=...
 gpu:
 	$(BIN)/python -m pytest -m gpu tests/gpu
-	$(BIN)/python benchmarks/cuda.py $(ARGS)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 stress: $(VENV)/.dev
 	$(BIN)/python -m tests.stress $(ARGS)
