@@ -61,6 +61,9 @@ def resident_mb(field: str) -> float:
 
 def measure(work: Callable[[], object]) -> tuple[float, float]:
     """Seconds, and the most memory above the idle process."""
+    # A virtual machine gives freed memory back to its host, after which it is several times slower
+    # to fill. Without the pause, a run's time would depend on what the run before it has freed.
+    time.sleep(10)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     idle, start = resident_mb("VmRSS"), time.perf_counter()
     work()

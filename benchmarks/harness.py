@@ -131,4 +131,4 @@ class Results:
                 figures = (statistics.median(steady), min(steady), max(steady))
                 spread = "{} ({} to {})".format(*(f"{float(f'{x:.4g}'):g}" for x in figures))
                 cells.append(f"{name} {f'{max(values):.0f}' if 'MB' in row else spread}")
-            print(f"  {row:38}{'   '.join(cells)}", flush=True)
+            print(f"  {row + '  ':38}{'   '.join(cells)}", flush=True)

@@ -68,6 +68,7 @@ def compare(root: Path, rounds: int, device: str) -> None:
             per_device_train_batch_size=1,
             use_cpu=device == "cpu",
             ddp_backend="gloo",
+            ddp_find_unused_parameters=False,
             disable_tqdm=True,
         )
         transformers.logging.disable_progress_bar()

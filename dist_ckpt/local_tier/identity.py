@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32
 
 from ..commit.files import publish_file
 from ..errors import CheckpointingException, parsing
-from ..serialization.limits import parse_json, read_limited
+from ..serialization.limits import parse_json
 from ..storage.fields import check_fields, encode_json
 from ..storage.store import Store
 
@@ -44,10 +44,10 @@ def checked_run_id(name: object) -> str:
 
 
 def read_identity(store: Store) -> Identity | None:
-    if store.size(IDENTITY) is None:
+    if (found := store.head(IDENTITY, 1 << 20)) is None:
         return None
     with parsing(store.path(IDENTITY)):
-        fields = parse_json(read_limited(store, IDENTITY, 1 << 20))
+        fields = parse_json(found.data)
         check_fields(fields, {"id": str, "rollbacks": [int]})
         if not _ID.fullmatch(fields["id"]):
             raise ValueError("its id is no name for a folder")

@@ -44,7 +44,8 @@ class Resumption:
 
     def run(self, step: int | None) -> int | None:
         local = self.local
-        self._look(from_scratch=step is None and not (local and local.newest(None) is not None))
+        nearby = local.newest(step) if local else None
+        self._look(from_scratch=step is None and nearby is None, above=nearby)
         while True:
             usable = self.finished.keys() - self.errors.keys() if step is None else {step}
             in_root = max(usable, default=None) if self.folder else None
@@ -53,6 +54,8 @@ class Resumption:
                 if loaded := local.load(nearby, self._load, self._notes):
                     self.metrics = local.metrics
                     return self._finish(nearby, loaded[0])
+                if not self.finished:
+                    self._look(from_scratch=False)
             elif self.folder is None or in_root is None:
                 self._give_up(step)
                 return None
@@ -118,12 +121,18 @@ class Resumption:
         if step is not None:
             raise CheckpointNotFoundError(f"No host has a checkpoint of step {step}")
 
-    def _look(self, *, from_scratch: bool) -> None:
-        """The first rank looks, for all. If we would start `from_scratch`, it says what else is."""
+    def _look(self, *, from_scratch: bool, above: int | None = None) -> None:
+        """The first rank looks, for all. If we would start `from_scratch`, it says what else is.
+
+        It finds nothing unless there is a step `above` that one.
+        """
         if (folder := self.folder) is None:
             return
 
         def look(_: object) -> tuple[dict[int, SavedStep], list[str]]:
+            # A scan of a distant root would take longer than the load from a local disk.
+            if above is not None and max(folder._steps.numbers(), default=0) <= above:
+                return {}, []
             found = folder.scan()
             steps = {saved.step: saved for saved in found if saved.status != "unfinished"}
             if steps or not from_scratch:
