@@ -63,12 +63,15 @@ def measure_reuse(state: State, root: Path, rounds: int) -> None:
             managers = {
                 name: stack.enter_context(
                     CheckpointManager(
-                        root / name, asynchronous=False, reuse_unchanged=name == "reuse"
+                        root / name,
+                        asynchronous=False,
+                        keep_last=1,
+                        reuse_unchanged=name == "reuse",
                     )
                 )
                 for name in ("plain", "reuse")
             }
-            for step in range(2 * rounds + 1):
+            for step in range(6 * rounds + 1):
                 torch._foreach_add_(changing, 1)
                 for name in sorted(managers, reverse=step % 2 == 1):
                     before = written_mb()
@@ -77,6 +80,8 @@ def measure_reuse(state: State, root: Path, rounds: int) -> None:
                     )
                     if step:
                         results.add(f"{title}: written (MB)", name, written_mb() - before)
+                    managers[name].wait()
+                    os.sync()  # Or the next save would pay for the deletion.
         for name in managers:
             remove(root / name)
     results.print("400 MB, reuse_unchanged")

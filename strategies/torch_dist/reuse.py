@@ -39,6 +39,7 @@ _MOST_FILES, _LEAST_FILE_BYTES = 32, 16 << 20
 class Reused(NamedTuple):
     files: list[DataFile]
     chunks: set[int]  # By id.
+    may_gain: bool = False  # Whether a later save is likely to reuse what this one writes.
 
 
 def file_count(chunks: Sequence[Chunk]) -> int:
@@ -50,17 +51,21 @@ def reuse_files(job: WriteJob, earlier: EarlierSave, threads: int) -> Reused:
     if earlier.store.is_remote and not earlier.store.has_atomic_put:
         return Reused([], set())  # It can neither link nor copy by itself.
     chunks = {(chunk.key, chunk.box): chunk for chunk in job.tensors}
-    reuse = partial(_reuse_file, job, earlier, chunks)
+    unchanged: list[TensorChunk] = []
+    reuse = partial(_reuse_file, job, earlier, chunks, unchanged)
     found = list(filter(None, run_parallel(reuse, list(enumerate(earlier.receipt)), threads)))
-    return Reused([file for file, _ in found], {id(chunk) for _, own in found for chunk in own})
+    kept = {id(chunk) for _, own in found for chunk in own}
+    return Reused([file for file, _ in found], kept, bool(unchanged) or not earlier.receipt)
 
 
 def _reuse_file(
     job: WriteJob,
     earlier: EarlierSave,
     chunks: Mapping[tuple[str, Box], TensorChunk],
+    unchanged: list[TensorChunk],
     numbered: tuple[int, DataFile],
 ) -> tuple[DataFile, list[TensorChunk]] | None:
+    """The file and its chunks, if it is kept. `unchanged` gets those that it finds in any case."""
     number, file = numbered
     source, prefix = f"{earlier.folder}/{file.name}", file.name.rpartition(f"__{job.rank}_")[0]
     name = f"{prefix}__{job.rank}_kept{number}.distcp"
@@ -76,6 +81,7 @@ def _reuse_file(
             if chunk and _is_stored(job, chunk, item, own_crcs, partial(stored.holds, offset)):
                 items.append(item)
                 kept.append(chunk)
+                unchanged.append(chunk)
                 crcs += own_crcs
             elif (outdated := outdated + item.length) > file.size * (1 - _LEAST_USE):
                 return None

@@ -80,7 +80,8 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
         if job._earlier:
             reused = reuse_files(job, job._earlier, max(threads, job.store.concurrency))
             chunks = [chunk for chunk in chunks if id(chunk) not in reused.chunks]
-            count = max(threads, file_count(chunks))
+            if reused.may_gain:  # Otherwise more files only cost more syncs.
+                count = max(threads, file_count(chunks))
         groups = {"": chunks}
         if hint := self.separation_hint:
             groups[""] = [chunk for chunk in chunks if not chunk.key.startswith(hint)]
