@@ -154,11 +154,15 @@ class LoadContext:
         """Those without a known place, with one key for all inner tensors and shards of one."""
         found: dict[str, None] = {}
         for key in self.source.tensors:
-            if key.startswith(prefix) and not (self.source.is_foreign and key in self.placed):
+            if key.startswith(prefix) and not self._is_nested(key):
                 while self.form(outer := key.rpartition(".")[0]):
                     key = outer
                 found[key.rpartition(f"{SHARD_MARK}[")[0] or key] = None
         return list(found)
+
+    def _is_nested(self, key: str) -> bool:
+        """A dotted key at the top of another library's file says no more than one of ours."""
+        return self.source.is_foreign and key in self.placed and len(self.placed[key][0]) > 1
 
     def unread(self, key: str) -> Unread:
         if (info := self.info(key)) is None:

@@ -162,3 +162,20 @@ def test_a_run_of_verl_becomes_a_hugging_face_model(ranks, tmp_path):
     assert "DTensor" in refused("convert", actor / one, tmp_path / "one.safetensors")
     shutil.move(actor / one, tmp_path)
     assert f"{one} is missing" in run("verify", actor, code=1).stdout
+
+
+@pytest.mark.parametrize("target", ["out.pt", "zarr"])
+def test_an_optimizer_comes_back_from_a_conversion(tmp_path, target):
+    def build():
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    saved, loaded = build(), build()
+    saved["model"](torch.randn(3, 4)).square().sum().backward()
+    saved["optimizer"].step()
+    dist_ckpt.save({"run": saved}, tmp_path / "source")
+    convert(tmp_path / "source", tmp_path / target, "torch" if target == "out.pt" else target)
+    dist_ckpt.load({"run": loaded}, tmp_path / target, strict="raise_all")
+    for name, part in {"model": lambda own: own, "optimizer": lambda own: own["state"]}.items():
+        expected, found = (part(own[name].state_dict()) for own in (saved, loaded))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
