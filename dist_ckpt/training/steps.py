@@ -173,8 +173,10 @@ def _status(root: GuardedStore, prefix: str, briefly: bool, step: int) -> SavedS
             step, "damaged" if is_marked else "unfinished", {}, folder_time(folders[-1])
         )
     try:
-        locate(store, verify=False)
+        record = locate(store, verify=False).record
     except CheckpointNotFoundError:
         # A save that failed, or a deletion that was cut short, leaves an empty folder.
         return SavedStep(step, "unfinished") if is_empty_folder(root, name) else None
+    if record:  # A whole save fitted between the looks.
+        return _status(root, prefix, briefly, step)
     return SavedStep(step, "foreign")
