@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -130,8 +131,19 @@ def test_a_config_that_is_not_the_checkpoints_is_refused_by_name(changes, named)
     assert named in export_refused("saved")
 
 
+@pytest.mark.parametrize("changes", [{"vocab_size": 40}, {"rope_parameters": {"rope_theta": 7}}])
+def test_the_checkpoints_own_config_is_a_check_on_another(changes):
+    dist_ckpt.save({"model": base("qwen2")}, "saved")
+    shutil.copy("base/config.json", "saved")
+    edit_config("base", **changes)
+    line = export_refused("saved")
+    assert "Leave out --config-from" in line and next(iter(changes))[:5] in line
+    run("export", "saved", "out")
+
+
 def test_stacked_tensors_with_further_layers_or_experts_are_refused():
     megatron_tensors("qwen3_moe")
+    os.remove("start/release/config.json")  # As after a save by Megatron.
     edit_config("base", num_hidden_layers=1)
     assert "has the shape [2, 32], not [1, 32]" in export_refused("start")
     edit_config("base", num_hidden_layers=2, mlp_only_layers=[1])

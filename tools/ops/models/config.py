@@ -37,6 +37,22 @@ class Config:
             older = {"rope_type": rope["type"]} if "type" in rope else {}
             self.fields = fields | older | rope
 
+    def check_against(self, own: Config) -> None:
+        """Shapes do not show other heads or rotary settings, nor that tokens were added."""
+        formulas = (*self.family.args.values(), *self.family.values.values())
+        names = {"vocab_size", *(name for formula in formulas for name in formula.names)}
+        pairs = {name: (own.fields.get(name), self.fields.get(name)) for name in sorted(names)}
+        # Releases of transformers differ in which settings they leave empty.
+        if conflicts := [
+            f"{name} is {saved!r}, not {given!r}"
+            for name, (saved, given) in pairs.items()
+            if None not in (saved, given) and saved != given
+        ]:
+            raise CheckpointLayoutError(
+                f"By {own.path}, the checkpoint is not the model of {self.path}: "
+                f"{'; '.join(conflicts)}. Leave out --config-from, or correct that config"
+            )
+
     def value(self, formula: Formula, scope: Mapping[str, Any]) -> Any:
         """A name is looked up in `scope`, then in the config, and then in the family's values."""
 
@@ -60,7 +76,8 @@ class Config:
         size = self.value(formula, scope)
         if type(size) is not int or size < 1:
             raise CheckpointLayoutError(
-                f"By {self.path}, {formula.text} is {size!r}, and not a positive whole number"
+                f"By {self.path}, {formula.text} is {size!r}, and not a positive whole number, "
+                f"in {formula.where}"
             )
         return size
 

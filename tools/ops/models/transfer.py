@@ -78,6 +78,8 @@ def export_model(
         opened = Source(resolved, piece_size(memory, resolved), storage)
         store, folder = _config_folder(opened, config_from, storage)
         config = Config(store, folder + CONFIG, families)
+        if config_from is not None and (own := _own_config_folder(opened)) is not None:
+            config.check_against(Config(opened.store, own + CONFIG, families))
         model = StoredModel(opened, config, prefix, Filter((), exclude))
         remarks = model.notes + (check_args(model) if model.is_megatron else [])
         moves = (Move(model.places[w.name], w.alone(w.name), w.shape[0]) for w in model.weights)
