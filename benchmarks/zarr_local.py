@@ -1,4 +1,4 @@
-"""The zarr strategy beside torch_dist, on two ranks and a local disk."""
+"""The zarr strategy beside torch_dist and bare tensorstore, on two ranks and a local disk."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import tensorstore
 import torch
 import torch.distributed as dist
 from harness import Results, State, large_shapes, remove, small_shapes
@@ -18,6 +19,22 @@ from dist_ckpt.strategies.zarr import ZarrSaveShardedStrategy
 
 RANKS = 2
 STATES = {"large": large_shapes, "small": small_shapes}
+
+
+def write_with_tensorstore(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    """The easiest case: each rank has whole tensors, and each is one chunk. It syncs its files."""
+    context, arrays = tensorstore.Context(), []
+    for key, tensor in tensors.items():
+        spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(folder / key)}}
+        form = {"shape": tensor.shape, "dtype": tensorstore.float32, "context": context}
+        layout = tensorstore.ChunkLayout(chunk_shape=tensor.shape)
+        arrays.append(tensorstore.open(spec, create=True, chunk_layout=layout, **form))
+    writes = [
+        array.result().write(tensor.numpy(), can_reference_source_data_indefinitely=True)
+        for array, tensor in zip(arrays, tensors.values(), strict=True)
+    ]
+    for write in writes:
+        write.result()
 
 
 def run_rank(rank: int, root: Path, arguments: argparse.Namespace) -> None:
@@ -32,7 +49,10 @@ def run_rank(rank: int, root: Path, arguments: argparse.Namespace) -> None:
         shapes = STATES[name]()
         rows, columns = State(shapes, mesh, axis=0), State(shapes, mesh, axis=1)
         results, folder = Results(), root / "checkpoint"
+        whole = {key: torch.rand(shapes[key]) for key in list(shapes)[rank::RANKS]}
         for _ in range(arguments.rounds + 1):
+            results.time("save", "tensorstore", partial(write_with_tensorstore, whole, folder))
+            remove(folder)
             for contender, strategy in strategies.items():
                 results.time(
                     "save", contender, partial(dist_ckpt.save, rows.ours, folder, strategy)
