@@ -24,7 +24,8 @@ def resize_loader(loader: Any) -> Callable[[list[Any]], Any]:
     """An `on_resize` for `PerRank(loader)`, with which a StatefulDataLoader goes on where it was.
 
     That takes a `DistributedSampler`, with the dataset and seed that it had. With any other
-    sampler, loading at another world size raises. The batch size and the workers may change.
+    sampler, loading at another world size raises. Only with that size may the batch size and
+    the number of workers change.
     """
     return partial(_resized_state, loader)
 
