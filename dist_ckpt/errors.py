@@ -41,6 +41,10 @@ class AccessDeniedError(CheckpointStorageError):
     """A file cannot be reached for a lasting reason of its own, such as its permissions."""
 
 
+class NotFiniteError(CheckpointingException):
+    """`require_finite` has refused a save."""
+
+
 class CheckpointWarning(UserWarning):
     """An operation succeeded, but a value is not what the caller may assume."""
 
@@ -52,6 +56,7 @@ PUBLIC_ERRORS: tuple[type[CheckpointingException], ...] = (
     CheckpointTimeoutError,
     CheckpointExistsError,
     AccessDeniedError,
+    NotFiniteError,
     CheckpointStorageError,
     CheckpointingException,
 )

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..api.opened import open_checkpoint
-from ..commit.record import DCP_METADATA, current_record
+from ..commit.record import DCP_METADATA, current_record, folder_time
 from ..distributed.rounds import CollectiveCall
 from ..errors import (
     CheckpointCorruptError,
@@ -41,6 +41,8 @@ class LocalSteps:
             )
         rollbacks = hosts.identity.rollbacks
         self._untried = [save for save in self._untried if not save.is_rolled_back(rollbacks)]
+        # When each of those steps was saved last.
+        self.times = {save.step: folder_time(save.folder) for save in self._untried}
 
     def newest(self, step: int | None) -> int | None:
         """Of the steps that are still to be tried. If `step` is given, only that one counts."""

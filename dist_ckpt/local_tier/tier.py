@@ -16,7 +16,7 @@ from ..background.job import EXIT_GRACE_SECONDS
 from ..background.pending import pending
 from ..background.process import WorkerProcess
 from ..distributed.rounds import CollectiveCall
-from ..errors import CheckpointingException, CheckpointNotFoundError, describe, public_type
+from ..errors import CheckpointingException, describe, public_type
 from ..reporting import issue_warnings, log, report_stats
 from ..runtime import runtime
 from ..saving.prepare import PreparedSave
@@ -119,12 +119,11 @@ class LocalTier:
         self.latest_step, self._latest = step, save
 
     def note_rollback(self, step: int) -> None:
-        """With a root, that has the record already."""
-        if self._options.root is None:
-            if self.steps().newest(step) is None:
-                raise CheckpointNotFoundError(f"No host has step {step} to go back to")
-            with self._begin(step) as operation:
-                hosts = self._find_hosts(operation)
+        """The hosts note it too, for `gather`. Where there is a root, they learn it from there."""
+        self._forget_hosts()
+        with self._begin(step) as operation:
+            hosts = self._find_hosts(operation)
+            if self._options.root is None:
                 write = partial(write_identity, identity=hosts.identity.after_rollback(step))
                 operation.run_on_all("rolling back", lambda: hosts.is_first and hosts.run(write))
         self._forget_hosts()

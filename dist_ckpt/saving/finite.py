@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import CheckpointingException, abridge
+from ..errors import NotFiniteError, abridge
 from ..plugins.writing import TensorChunk
 from ..storage.store import Bytes
 
@@ -53,7 +53,7 @@ class FiniteCheck(NamedTuple):
             if not is_finite(dtype, [data] if isinstance(data, memoryview) else data.pieces()):
                 keys.append(key)
         if keys:
-            raise CheckpointingException(
+            raise NotFiniteError(
                 f"There is NaN or infinity in {abridge([*map(repr, dict.fromkeys(keys))])}, so "
                 "require_finite refuses this step. Earlier steps stay; restore one of them"
             )

@@ -93,13 +93,12 @@ class DurableTier:
         """Otherwise closing the queue does all that `wait` would."""
         return self._failures.continues or self._hears_of_callbacks
 
-    def rollback(self, step: int) -> dict[int, str]:
+    def rollback(self, step: int, is_local: bool) -> dict[int, str]:
         self._finalize(partial(self._queue.finalize_all_but, 0), tolerant=True)
         self.wait()
         with self._begin(step) as operation:
-            moved = operation.gather_and_decide(
-                "rolling back", lambda: None, lambda _: roll_back(self.folder._steps, step)
-            )
+            work = partial(roll_back, self.folder._steps, step, is_local=is_local)
+            moved = operation.gather_and_decide("rolling back", lambda: None, lambda _: work())
         self.housekeeping.start_over()
         return moved
 

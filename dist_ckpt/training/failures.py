@@ -25,11 +25,13 @@ class Failures:
         self._owner = owner
 
     @contextmanager
-    def noting(self, *, tolerant: bool, level: int = logging.ERROR) -> Iterator[None]:
+    def noting(
+        self, *, tolerant: bool, level: int = logging.ERROR, but: tuple[type, ...] = ()
+    ) -> Iterator[None]:
         try:
             yield
         except CheckpointingException as error:
-            if not tolerant:
+            if not tolerant or isinstance(error, but):
                 raise
             self.note(error, level)
 

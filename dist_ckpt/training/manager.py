@@ -16,7 +16,7 @@ from ..api.arguments import byte_count, positive_int
 from ..api.writer import SaveQueue
 from ..clock import DEFAULT_TIMEOUT
 from ..distributed.rounds import CollectiveCall
-from ..errors import CheckpointingException
+from ..errors import CheckpointingException, CheckpointNotFoundError, NotFiniteError
 from ..local_tier.tier import LocalTier, Staged
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
@@ -236,12 +236,15 @@ class CheckpointManager:
     def rollback(self, step: int) -> dict[int, str]:
         """Set the steps after `step` aside, so that `restore` takes that one. Nothing is deleted.
 
-        Returns where each of them is now. Later local steps are never restored again.
+        Returns where the root's are now. Later local steps are never restored again.
         """
         step = checked_step(step)
         # A later save that failed, as a diverged one may, is what the caller wants to be rid of.
         self._finish_local(0, tolerant=True)
-        moved = self._durable.rollback(step) if self._durable else {}
+        is_local = self._local is not None and self._local.steps().newest(step) is not None
+        if not (is_local or self._durable):
+            raise CheckpointNotFoundError(f"No host has step {step} to go back to")
+        moved = self._durable.rollback(step, is_local) if self._durable else {}
         if self._local:
             self._local.note_rollback(step)
         return moved
@@ -363,9 +366,10 @@ class CheckpointManager:
     def _noting_local_failure(
         self, level: int, *, must_succeed: bool = False
     ) -> AbstractContextManager[None]:
-        """With a root, a local save is only a convenience."""
+        """With a root, a local save is only a convenience. Divergence counts in any tier."""
         if self._durable:
-            return self._failures.noting(tolerant=True, level=level)
+            but = () if self._failures.continues else (NotFiniteError,)
+            return self._failures.noting(tolerant=True, level=level, but=but)
         return self._failures.noting(tolerant=self._failures.continues and not must_succeed)
 
     def _report_stats(self, on_stats: StatsCallback, stats: CheckpointStats) -> None:

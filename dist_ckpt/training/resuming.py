@@ -53,6 +53,8 @@ class Resumption:
             if local and nearby is not None and (in_root is None or nearby >= in_root):
                 if loaded := local.load(nearby, self._load, self._notes):
                     self.metrics = local.metrics
+                    if step is None:
+                        self._note_more_recent(nearby)
                     return self._finish(nearby, loaded[0])
                 if not self.finished:
                     self._look(from_scratch=False)
@@ -60,11 +62,8 @@ class Resumption:
                 self._give_up(step)
                 return None
             elif loaded := self._load_from_root(self.folder, in_root, is_named=step is not None):
-                if step is None and (newer := self._saved_after(in_root)):
-                    self._notes.append(
-                        f"Step {max(newer)} was saved more recently. If step {in_root} is from an "
-                        f"abandoned run, move it away, or pass step={max(newer)}"
-                    )
+                if step is None:
+                    self._note_more_recent(in_root)
                 if saved := self.finished.get(in_root):
                     self.metrics = saved.metrics
                 if local:
@@ -151,8 +150,14 @@ class Resumption:
             self.finished, notes = operation.gather_and_decide(phase, lambda: None, look)
         self._notes += notes
 
-    def _saved_after(self, step: int) -> list[int]:
-        """The earlier steps that were saved more recently."""
-        time = self.finished[step].saved_at
-        earlier = (saved for saved in self.finished.values() if saved.step < step)
-        return [own.step for own in earlier if time and own.saved_at and own.saved_at > time]
+    def _note_more_recent(self, step: int) -> None:
+        """Of earlier steps that were saved after it, in either tier."""
+        times = [(saved.step, saved.saved_at) for saved in self.finished.values()]
+        times += self.local.times.items() if self.local else ()
+        own = max((time for number, time in times if number == step and time), default=None)
+        if newer := [n for n, time in times if n < step and own and time and time > own]:
+            way_out = f"roll back to step {max(newer)}" if self.local else "move it away"
+            self._notes.append(
+                f"Step {max(newer)} was saved more recently. If step {step} is from an "
+                f"abandoned run, {way_out}, or pass step={max(newer)}"
+            )

@@ -20,20 +20,15 @@ from ..storage.store import Store, copy_file, walk
 from .steps import FileCheck, Steps
 
 
-def roll_back(steps: Steps, step: int) -> dict[int, str]:
-    """Returns where each later step is now. If it is cut short, it can be done again."""
+def roll_back(steps: Steps, step: int, *, is_local: bool = False) -> dict[int, str]:
+    """Returns where each later step is now. If it is cut short, it can be done again.
+
+    If the step `is_local`, the root need not have it.
+    """
     guard, numbers = steps.guard(), steps.numbers()
-    root, found = guard.store, FileCheck(steps)(step)
-    if step not in numbers or found is None or found.saved.status == "unfinished":
-        others = [n for n, own in steps.scan().items() if own.saved.status == "committed"]
-        raise CheckpointNotFoundError(
-            f"{root.path()} has no checkpoint of step {step} to go back to; it has "
-            f"{abridge(others[::-1]) or 'none'}"
-        )
-    if found.saved.status not in ("committed", "foreign"):
-        raise CheckpointCorruptError(
-            f"Step {step} is {found.saved.status}, so choose another to go back to. {found.problem}"
-        )
+    root = guard.store
+    if not is_local:
+        _check_whole(steps, step)
     later = [number for number in numbers if number > step]
     for number in later:
         if any(guard.run(partial(pending_saves, root.child(f"step-{number}"))).values()):
@@ -46,6 +41,20 @@ def roll_back(steps: Steps, step: int) -> dict[int, str]:
     for number in reversed(later):  # What a crash leaves is an earlier state of the run.
         guard.run(partial(_move, root, f"step-{number}", names[number]))
     return {number: root.path(name) for number, name in names.items()}
+
+
+def _check_whole(steps: Steps, step: int) -> None:
+    found = FileCheck(steps)(step)
+    if found is None or found.saved.status == "unfinished":
+        others = [n for n, own in steps.scan().items() if own.saved.status == "committed"]
+        raise CheckpointNotFoundError(
+            f"{steps.guard().store.path()} has no checkpoint of step {step} to go back to; it has "
+            f"{abridge(others[::-1]) or 'none'}"
+        )
+    if found.saved.status not in ("committed", "foreign"):
+        raise CheckpointCorruptError(
+            f"Step {step} is {found.saved.status}, so choose another to go back to. {found.problem}"
+        )
 
 
 def _move(root: Store, source: str, target: str) -> None:

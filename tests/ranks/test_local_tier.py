@@ -153,6 +153,34 @@ def test_steps_that_were_rolled_back_are_never_restored(ranks, trained):
     assert local_steps(trained / "a") == [8]
 
 
+def test_a_rollback_may_go_to_a_local_step_and_gather_follows_it(ranks, trained):
+    ranks(3).run(roll_back, trained, "abc", 8)
+    gathered = run_json("gather", trained / "a", trained / "b", trained / "out")
+    assert gathered["step"] == 8 and "has a root" in gathered["notes"][0]
+    assert ranks(3).run(restore, trained, "abc")[0][0] == 8
+
+
+@pytest.mark.parametrize("rooted", [True, False])
+def test_a_restart_warns_of_the_run_that_was_abandoned(tmp_path, rooted):
+    train(0, tmp_path, "a", range(1, 11), rooted=rooted)
+    with manager_for(0, tmp_path, "a", rooted=rooted) as manager:
+        manager.save(4, model_state(0, 1, 4))
+    step, _, [warning] = restore(0, tmp_path, "a", rooted=rooted)
+    assert step == 10 and "roll back to step 4" in warning
+    roll_back(0, tmp_path, "a", 4, rooted=rooted)
+    assert restore(0, tmp_path, "a", rooted=rooted)[::2] == (4, [])
+
+
+def test_a_local_step_that_has_diverged_ends_the_run(tmp_path):
+    state = {"w": whole("w", torch.tensor([float("nan")]))}
+    manager = manager_for(0, tmp_path, "a", require_finite=True)
+    with pytest.raises(CheckpointingException, match="'w'"), manager:
+        manager.save(2, state)
+    with manager_for(0, tmp_path, "a", require_finite=True, on_failure="continue") as manager:
+        manager.save(2, state)
+    assert len(manager.failures) == 1
+
+
 def test_without_a_root_a_host_that_missed_a_rollback_does_not_undo_it(ranks, tmp_path):
     ranks(2).run(train, tmp_path, "ab", [2, 4], rooted=False)
     with pytest.raises(dist_ckpt.CheckpointNotFoundError, match="step 3"):

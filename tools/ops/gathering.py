@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +27,7 @@ from .verification import verify
 from .wording import message_of, some_of
 
 _TOP_FILES = (COMMON_PT, DCP_METADATA, MEGATRON_JSON)  # In the order in which they may appear.
+_WITH_ROOT = re.compile(r"/run-[0-9a-f]{16}-[0-9a-f]{8}/?$")
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ def gather(
                 raise
             notes.append(f"Step {save.step} cannot be used: {message_of(error)}")
             continue
+        if step is None and any(_WITH_ROOT.search(host.path()) for host in hosts):
+            notes.append(
+                "This run has a root. If `dist-ckpt rollback` has set that back since the job last "
+                f"ran, step {save.step} may be one that you gave up; choose with --step"
+            )
         return Gathering(target.path(), save.step, nbytes, notes)
     if notes:
         raise CheckpointCorruptError(f"No step is whole in these folders. {' '.join(notes)}")
