@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import gc
 import inspect
 import logging
 import os
@@ -57,6 +58,7 @@ class Runtime(Parts):
         self._is_terminating = False
         self._interrupt_handler: Any = None  # The program's own, while Ctrl-C is held back.
         self._is_interrupted = False
+        self._pausing: set[int] = set()  # The threads that have paused the collector.
 
     def finish_at_exit(self, work: PendingWork) -> bool:
         """The calling thread is the trainer's. Returns False if the program is ending already."""
@@ -69,21 +71,37 @@ class Runtime(Parts):
         self._work, self._trainer = work, threading.current_thread()
         return self._trainer.is_alive()
 
-    def when_collected(self, owner: object, chore: Callable[[], object]) -> Callable[[], object]:
-        """Do `chore` on a thread once `owner` is garbage. Returns what calls that off.
+    def when_collected(self, owner: object, chore: Callable[[], object]) -> None:
+        """Do `chore` on a thread once `owner` is garbage.
 
         The collector runs anywhere, even within a call to another rank, so it only hands it over.
+        For that it runs no Python code, in which a Ctrl-C would be printed and then forgotten.
         """
-        process = os.getpid()
-        thread = threading.Thread(target=_attempt, args=(chore,), name="dist_ckpt", daemon=True)
 
-        def hand_over() -> None:
-            if os.getpid() == process:
-                _thread.start_new_thread(thread.start, ())  # `start` takes locks.
+        def start() -> None:
+            _watched.pop(id(hand_over), None)
+            threading.Thread(target=_attempt, args=(chore,), name="dist_ckpt", daemon=True).start()
 
-        finalizer = weakref.finalize(owner, hand_over)
-        finalizer.atexit = False
-        return finalizer.detach
+        hand_over = partial(next, map(_thread.start_new_thread, [start], [()]))
+        _watched[id(hand_over)] = weakref.ref(owner, hand_over)
+
+    @contextmanager
+    def pausing_collector(self, condition: bool = True) -> Iterator[None]:
+        """Around a loop that makes objects for each of many tensors.
+
+        They would set off full collections, which take longer than the loop itself. The pause is
+        the whole process's, so the block must neither wait for anything nor run the user's code.
+        """
+        if not (condition and gc.isenabled()):
+            yield
+            return
+        try:
+            self._pausing.add(threading.get_ident())
+            gc.disable()
+            yield
+        finally:
+            gc.enable()
+            self._pausing.discard(threading.get_ident())
 
     def listen_for_sigterm(self, listener: Callable[[], object]) -> None:
         """From the main thread. The signal then only calls the latest listener."""
@@ -222,6 +240,9 @@ class Runtime(Parts):
             signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
         if self._interrupt_handler:
             signal.signal(signal.SIGINT, self._interrupt_handler)
+        if self._pausing:  # The child lacks the thread that would end the pause.
+            gc.enable()
+        _watched.clear()
         _inherited.append(self._parts)
         self.__init__()  # type: ignore[misc]
         self._after_fork()
@@ -238,6 +259,8 @@ runtime = Runtime()
 _forking = threading.local()
 # A child keeps its parent's parts alive: their destructors would close what the parent still uses.
 _inherited: list[object] = []
+_watched: dict[int, weakref.ref[Any]] = {}
+atexit.register(_watched.clear)  # No thread can be started later.
 os.register_at_fork(
     before=runtime._before_fork,
     after_in_parent=runtime._after_fork,

@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -177,6 +178,15 @@ def test_a_schedulers_signal_does_not_kill_a_worker(path, tmp_path, number, mome
         handle.result()
         assert workers(besides=others) == [worker]
     assert stored_step(path) == 4
+
+
+def test_dropping_a_writer_runs_no_code_in_which_ctrl_c_would_be_lost():
+    writer = dist_ckpt.FileSystemAsyncWriter()
+    gone = weakref.ref(writer)
+    with ctrl_c_at(None) as passed:
+        del writer
+        gc.collect()
+    assert gone() is None and not passed
 
 
 def test_the_collector_runs_in_user_code_and_in_a_child_forked_meanwhile(path):
