@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,15 +24,9 @@ def separate_differing_ties(stored: LoadContext, shards: LocalShards, leaves: li
 
     Under a lenient `strict` the later one gets memory of its own. Returns whether any did.
     """
-    firsts: dict[object, int] = {}
     differing: dict[int, str] = {}
-    for position, spec in enumerate(shards.layout):
-        leaf = shards.leaf(position)
-        if not (spec.itemsize and spec.box and isinstance(leaf.data, torch.Tensor)):
-            continue
-        first = firsts.setdefault(_elements_of(leaf.data), position)
-        if shards.leaf_at[first] == shards.leaf_at[position] or leaf.flattened_range is not None:
-            continue
+    for first, position in _sharing_memory(shards):
+        spec = shards.layout[position]
         other = shards.layout[first]
         sources = [(stored.ties.get(own.key, own.key), own.box) for own in (other, spec)]
         if sources[0] == sources[1] or not (stored.info(spec.key) and stored.info(other.key)):
@@ -54,6 +48,24 @@ def separate_differing_ties(stored: LoadContext, shards: LocalShards, leaves: li
         leaves[number] = copy.copy(leaves[number])
         leaves[number].data = None
     return True
+
+
+def _sharing_memory(shards: LocalShards) -> Iterator[tuple[int, int]]:
+    """Each position whose elements an earlier one has too, after the first of those."""
+    leaves = list(map(shards.leaves.__getitem__, shards.leaf_at))
+    if shards.are_plain:
+        data = (
+            leaf.data for leaf, spec in zip(leaves, shards.layout, strict=True) if spec.itemsize
+        )
+        starts = [own.data_ptr() for own in data if own is not None]
+        if len(set(starts)) == len(starts):
+            return
+    firsts: dict[object, int] = {}
+    for position, (spec, leaf) in enumerate(zip(shards.layout, leaves, strict=True)):
+        if spec.itemsize and spec.box and isinstance(leaf.data, torch.Tensor):
+            first = firsts.setdefault(_elements_of(leaf.data), position)
+            if shards.leaf_at[first] != shards.leaf_at[position] and leaf.flattened_range is None:
+                yield first, position
 
 
 def _elements_of(tensor: torch.Tensor) -> object:

@@ -19,6 +19,7 @@ from ..planning.matching import StrictHandling
 from ..plugins.reading import DEFAULT_MEMORY_BUDGET as DEFAULT_MEMORY_BUDGET
 from ..plugins.reading import ObjectRead, ReadJob
 from ..plugins.tensor_read import TensorRead
+from ..runtime import runtime
 from ..serialization.decoding import Decoder
 from ..state.kinds import ABSENT
 from ..state.leaves import data_shape
@@ -94,36 +95,45 @@ class ShardLoader:
         padded: list[ShardMemory] = []
         objects: dict[int, ObjectRead] = {}
         uploads = None
-        for position, (spec, sources) in enumerate(zip(shards.layout, self._sources, strict=True)):
-            number = shards.leaf_at[position]
-            if sources is None:
-                continue
-            if spec.dtype == OBJECT:
-                objects[number] = ObjectRead(spec.object_name)
-                continue
-            if values[number] is ABSENT:
-                values[number] = _destination(shards.leaves[number])
-                tensors.append(values[number])
-                if type(data := values[number]) not in PLAIN_TYPES and plain_view(data) is None:
-                    self._staged[number] = torch.empty(data.shape, dtype=data.dtype, device="cpu")
-            if spec.box is not None:
-                memory = shards.memory(position, self._staged.get(number, values[number]), spec.box)
-                if uploads is None and memory.tensor.is_cuda and not blocking_copies:
-                    uploads = Uploads(memory.tensor.device)
-                dtype = dtype_named(self._reader.tensors[spec.key].dtype)
-                chunks = self._reader.chunks(spec.key)
-                regions: Sequence[tuple[int, Box]] = sources.regions
-                if position in parts:
-                    self.destinations[position] = memory
-                    met = (
-                        (at, box.intersect(part)) for at, box in regions for part in parts[position]
+        with runtime.pausing_collector(shards.are_plain):
+            for position, (spec, sources) in enumerate(
+                zip(shards.layout, self._sources, strict=True)
+            ):
+                number = shards.leaf_at[position]
+                if sources is None:
+                    continue
+                if spec.dtype == OBJECT:
+                    objects[number] = ObjectRead(spec.object_name)
+                    continue
+                if values[number] is ABSENT:
+                    values[number] = _destination(shards.leaves[number])
+                    tensors.append(values[number])
+                    if type(data := values[number]) not in PLAIN_TYPES and plain_view(data) is None:
+                        self._staged[number] = torch.empty(
+                            data.shape, dtype=data.dtype, device="cpu"
+                        )
+                if spec.box is not None:
+                    memory = shards.memory(
+                        position, self._staged.get(number, values[number]), spec.box
                     )
-                    regions = [(at, box) for at, box in met if box]
-                for index, region in regions:
-                    where = index, chunks[index], region
-                    reads.append(TensorRead(spec.key, *where, dtype, memory, _uploads=uploads))
-                if sources.padded:
-                    padded.append(memory)
+                    if uploads is None and memory.tensor.is_cuda and not blocking_copies:
+                        uploads = Uploads(memory.tensor.device)
+                    dtype = dtype_named(self._reader.tensors[spec.key].dtype)
+                    chunks = self._reader.chunks(spec.key)
+                    regions: Sequence[tuple[int, Box]] = sources.regions
+                    if position in parts:
+                        self.destinations[position] = memory
+                        met = (
+                            (at, box.intersect(part))
+                            for at, box in regions
+                            for part in parts[position]
+                        )
+                        regions = [(at, box) for at, box in met if box]
+                    for index, region in regions:
+                        where = index, chunks[index], region
+                        reads.append(TensorRead(spec.key, *where, dtype, memory, _uploads=uploads))
+                    if sources.padded:
+                        padded.append(memory)
 
         wait_for_devices(tensors)
         with reading_into(tensors, self._guard):

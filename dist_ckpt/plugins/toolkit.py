@@ -45,6 +45,7 @@ from ..geometry import (
 from ..planning.layout import TensorInfo, object_name, parse_object_name
 from ..planning.table import NO_BOX, PackedShards, ShardTable, numbering, pack_shards, unpack_box
 from ..reporting import log
+from ..runtime import runtime
 from ..serialization.archive import MAGIC, PICKLE, Archive
 from ..serialization.limits import (
     MAX_INFLATED_BYTES,

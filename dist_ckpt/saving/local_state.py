@@ -19,6 +19,7 @@ from ..memory import ShardMemory, dtype_name, stage
 from ..planning.layout import OBJECT, ShardSpec, TensorInfo
 from ..planning.writers import Assignment
 from ..plugins.writing import Chunk, Content, TensorChunk
+from ..runtime import runtime
 from ..serialization.encoding import (
     Encoded,
     MemberData,
@@ -141,7 +142,8 @@ class LocalState:
         return self._shards.whole_data(position, box)
 
     def tensor_chunks(self, assignments: Sequence[Assignment]) -> list[TensorChunk]:
-        chunks = [part.chunk(self._blocking_copies) for part in self.tensor_parts(assignments)]
+        with runtime.pausing_collector(self._shards.are_plain):
+            chunks = [part.chunk(self._blocking_copies) for part in self.tensor_parts(assignments)]
         for position, box in assignments if self.streamed else ():
             if leaf := self.streamed.get(position):
                 spec, content = self.layout[position], partial(stage, leaf.fill, leaf.dtype, box)

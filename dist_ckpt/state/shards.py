@@ -12,6 +12,7 @@ from ..errors import CheckpointLayoutError
 from ..geometry import Box, Shape, flat_range_boxes, within_bounds
 from ..memory import ShardMemory, dtype_name, why_not_dense
 from ..planning.layout import OBJECT, Copies, ShardSpec
+from ..runtime import runtime
 from ..subclasses import PLAIN_TYPES
 from .kinds import Kind, kind_of
 from .leaves import InferredShard, is_main_replica, locate_object, locate_shard
@@ -31,11 +32,15 @@ class LocalShards:
         self.flat_cells: dict[str, Shape] = {}
         samples = dict(zip(map(type, leaves), leaves, strict=True))
         objects = {cls for cls, leaf in samples.items() if kind_of(leaf) is Kind.OBJECT}
-        for number, leaf in enumerate(leaves):
-            if type(leaf) in objects:
-                self._add_object(number, leaf)
-            else:
-                self._add_tensor(number, leaf)
+        # A subclass of Tensor may run the user's code at each look.
+        kinds = {type(leaf.data) for leaf in leaves if type(leaf) not in objects}
+        self.are_plain = kinds <= {*PLAIN_TYPES, type(None)}
+        with runtime.pausing_collector(self.are_plain):
+            for number, leaf in enumerate(leaves):
+                if type(leaf) in objects:
+                    self._add_object(number, leaf)
+                else:
+                    self._add_tensor(number, leaf)
 
     def leaf(self, position: int) -> Any:
         return self.leaves[self.leaf_at[position]]

@@ -13,6 +13,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..concurrency import run_parallel
 from ..errors import CheckpointCorruptError, abridge
+from ..runtime import runtime
 from .store import Store
 
 # Bytes go into the given memory, or to a function that copies them out of a scratch buffer.
@@ -148,8 +149,10 @@ class RangeReader:
 
     def read(self) -> None:
         runs, self._runs = self._runs, []
-        runs.sort(key=lambda run: (run.extent.file, run.extent.start + run.start))
-        run_parallel(self._fetch, list(self._coalesce(runs)), self._thread_count)
+        with runtime.pausing_collector():
+            runs.sort(key=lambda run: (run.extent.file, run.extent.start + run.start))
+            requests = list(self._coalesce(runs))
+        run_parallel(self._fetch, requests, self._thread_count)
         if self._verify:
             damaged = dict.fromkeys(
                 f"{run.extent.key!r} in {self._store.path(run.extent.file)}"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ from dist_ckpt.plugins.toolkit import (
     encode_json,
     parse_json,
     parse_object_name,
+    runtime,
     unpack_box,
     within_bounds,
 )
@@ -186,21 +187,22 @@ class Index:
     def find(self, chunks: Sequence[tuple[str, int]], objects: Sequence[str]) -> list[StoredItem]:
         """The items of these chunks of tensors, and then those of the objects."""
         wanted = []
-        for key, chunk in chunks:
-            number, _, _, files = self._lists[key]
-            wanted.append(
-                (key, number, chunk, _FILE.unpack_from(self._table, files + 4 * chunk)[0])
-            )
+        with runtime.pausing_collector():
+            for key, chunk in chunks:
+                number, _, _, files = self._lists[key]
+                [file] = _FILE.unpack_from(self._table, files + 4 * chunk)
+                wanted.append((key, number, chunk, file))
         wanted += [(name, self.objects[name][0], 0, self.objects[name][1]) for name in objects]
         self._read_pages({file for _, _, _, file in wanted} - self._pages.keys())
-        found = []
-        for key, number, chunk, file in wanted:
-            name, (places, crcs) = self._files[file][0], self._pages[file]
-            if (place := places.get((number, chunk))) is None:
-                raise ValueError(f"it has no place for {key!r} in {name}")
-            offset, length, data_start, block, first, end = place
-            found.append((Extent(key, name, offset, length, block, crcs[first:end]), data_start))
-        return found
+        with runtime.pausing_collector():
+            return list(starmap(self._item, wanted))
+
+    def _item(self, key: str, number: int, chunk: int, file: int) -> StoredItem:
+        name, (places, crcs) = self._files[file][0], self._pages[file]
+        if (place := places.get((number, chunk))) is None:
+            raise ValueError(f"it has no place for {key!r} in {name}")
+        offset, length, data_start, block, first, end = place
+        return Extent(key, name, offset, length, block, crcs[first:end]), data_start
 
     def _read_pages(self, files: set[int]) -> None:
         spans = {file: range(*self._page_starts[file : file + 2]) for file in files}
@@ -220,7 +222,8 @@ class Index:
             if crc32(page) != crc:
                 where = self._store.path(PAGES if self._inline is None else INDEX)
                 raise CheckpointCorruptError(f"{where} fails its checksum for {name}")
-            self._pages[file] = _parse_page(page, count, name, size)
+            with runtime.pausing_collector():
+                self._pages[file] = _parse_page(page, count, name, size)
 
 
 def _parse_page(page: memoryview, count: int, name: str, size: int) -> _Page:

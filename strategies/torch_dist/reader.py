@@ -15,19 +15,22 @@ from dist_ckpt.plugins.toolkit import (
     ReadJob,
     Slab,
     Store,
+    TensorRead,
     parsing,
     run_parallel,
+    runtime,
 )
 
-from .index import Index, split_index
+from .index import Index, StoredItem, split_index
 from .index_1 import Index1
 
 
 class IndexReader(CheckpointReader):
     def __init__(self, store: Store, index: bytes, thread_count: int) -> None:
         self._store = store
-        parts = split_index(index)
-        self._index = Index1(parts) if parts.contents["version"] < 2 else Index(store, parts)
+        with runtime.pausing_collector():
+            parts = split_index(index)
+            self._index = Index1(parts) if parts.contents["version"] < 2 else Index(store, parts)
         self._thread_count = thread_count
         self._boxes: dict[str, Sequence[Box]] = {}
         self._checked_files: set[str] = set()
@@ -49,20 +52,15 @@ class IndexReader(CheckpointReader):
     def read(self, job: ReadJob) -> None:
         ranges = job._ranges(self._store, self._thread_count)
         by_chunk = defaultdict(list)
-        by_file: dict[str, Extent] = {}
-        for read in job.tensors:
-            by_chunk[read.key, read.chunk_index].append(read)
+        with runtime.pausing_collector():
+            for read in job.tensors:
+                by_chunk[read.key, read.chunk_index].append(read)
         with parsing(self._store.path(INDEX)):
             items = self._index.find(list(by_chunk), [wanted.key for wanted in job.objects])
-            for reads, (extent, data_start) in zip(by_chunk.values(), items, strict=False):
-                by_file.setdefault(extent.file, extent)
-                slabs = [s for read in reads for s in read.slabs(data_start, ranges.slab_bytes)]
-                # The zip's directory can lie in a block of its own, which DCP would trust.
-                if job.verify and extent.length > extent.block_size:
-                    end = data_start + reads[0].chunk.volume * reads[0].dtype.itemsize
-                    if any(slab.start + slab.length == end for slab in slabs):
-                        slabs.append(Slab(extent.length - 1, 1, memoryview(bytearray(1))))
-                ranges.add(extent, slabs)
+            with runtime.pausing_collector():
+                for reads, item in zip(by_chunk.values(), items, strict=False):
+                    ranges.add(item[0], _slabs(reads, item, ranges.slab_bytes, job.verify))
+            by_file = {extent.file: extent for extent, _ in reversed(items[: len(by_chunk)])}
             run_parallel(self._check_file, list(by_file.values()), self._thread_count)
             for wanted, (extent, _) in zip(job.objects, items[len(by_chunk) :], strict=True):
                 self._check_file(extent)
@@ -84,3 +82,14 @@ class IndexReader(CheckpointReader):
                 f"it holds {extent.key!r}"
             )
         self._checked_files.add(extent.file)
+
+
+def _slabs(reads: Sequence[TensorRead], item: StoredItem, limit: int, verify: bool) -> list[Slab]:
+    extent, data_start = item
+    slabs = [slab for read in reads for slab in read.slabs(data_start, limit)]
+    # The zip's directory can lie in a block of its own, which DCP would trust.
+    if verify and extent.length > extent.block_size:
+        end = data_start + reads[0].chunk.volume * reads[0].dtype.itemsize
+        if any(slab.start + slab.length == end for slab in slabs):
+            slabs.append(Slab(extent.length - 1, 1, memoryview(bytearray(1))))
+    return slabs
