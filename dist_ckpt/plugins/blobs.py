@@ -11,6 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from ..concurrency import run_parallel
 from ..errors import CheckpointCorruptError, parsing
+from ..runtime import runtime
 from ..storage.ranged import Extent, RangeReader, Slab
 from ..storage.store import Store
 from .reading import ReadJob
@@ -74,19 +75,21 @@ class BlobReader:
         gap_bytes = max(_WIDE_GAP_BYTES, self._store.gap_bytes)
         slabs: dict[Blob, list[Slab]] = defaultdict(list)
         keys: dict[Blob, str] = {}
-        for blob, view, read in wanted:
-            slabs[blob] += view.slabs(read, ranges.slab_bytes, gap_bytes)
-            keys.setdefault(blob, read.key)
-        unverified = {blob for blob in keys if job.verify and blob.crc} - self._verified
-        for blob, key in keys.items():
-            if blob.layers:
-                continue
-            extent = Extent(key, blob.file, blob.offset, blob.size)
-            first, *others = _passes(slabs[blob])
-            checked = extent._replace(block_size=blob.size, crcs=(blob.crc,))
-            ranges.add(checked if blob in unverified else extent, first)
-            for later in others:
-                ranges.add(extent, later)
+        wanted = list(wanted)  # Finding them may read from the store.
+        with runtime.pausing_collector():
+            for blob, view, read in wanted:
+                slabs[blob] += view.slabs(read, ranges.slab_bytes, gap_bytes)
+                keys.setdefault(blob, read.key)
+            unverified = {blob for blob in keys if job.verify and blob.crc} - self._verified
+            for blob, key in keys.items():
+                if blob.layers:
+                    continue
+                extent = Extent(key, blob.file, blob.offset, blob.size)
+                first, *others = _passes(slabs[blob])
+                checked = extent._replace(block_size=blob.size, crcs=(blob.crc,))
+                ranges.add(checked if blob in unverified else extent, first)
+                for later in others:
+                    ranges.add(extent, later)
         ranges.read()
 
         def decompress(blob: Blob) -> None:

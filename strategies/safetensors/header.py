@@ -10,6 +10,7 @@ from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, par
 from dist_ckpt.geometry import Box
 from dist_ckpt.memory import dtype_named
 from dist_ckpt.plugins.blobs import Blob
+from dist_ckpt.runtime import runtime
 from dist_ckpt.serialization.limits import (
     MAX_JSON_BYTES,
     checked_numbers,
@@ -60,7 +61,9 @@ class Header:
                 raise ValueError("it is a Git LFS pointer; run git lfs pull")
             if length > MAX_JSON_BYTES:
                 raise ValueError(f"its header claims {length} bytes, over {MAX_JSON_BYTES}")
-            fields = parse_json(store.read_bytes(name, start + 8, length))
+            text = store.read_bytes(name, start + 8, length)
+        with parsing(self._path), runtime.pausing_collector():
+            fields = parse_json(text)
             check_fields(fields, {METADATA: dict | None})
             about = fields.pop(METADATA, None) or {}
             check_fields(about, {str: str}, METADATA)

@@ -13,6 +13,7 @@ from dist_ckpt.planning.layout import TensorInfo
 from dist_ckpt.plugins.blobs import BlobReader
 from dist_ckpt.plugins.reading import ForeignReader, ReadJob
 from dist_ckpt.plugins.views import View
+from dist_ckpt.runtime import runtime
 from dist_ckpt.saving.local_state import CONTENT_METADATA
 from dist_ckpt.serialization.decoding import Decoder
 from dist_ckpt.serialization.limits import check_chunk, checked_shape
@@ -56,16 +57,19 @@ class SafetensorsReader(ForeignReader):
         self._metadata = {key: text for header in headers for key, text in header.metadata.items()}
         self._notes = notes
         parts: dict[str, list[Entry]] = defaultdict(list)
-        for key, entry in entries:
-            parts[key].append(entry)
-        with parsing(store.path()):
-            tensors = {key: _whole(key, held) for key, held in parts.items()}
-        # Of replicas, one is enough.
-        self._chunks = {
-            key: list({entry.box: entry for entry in reversed(held) if entry.blob.size}.values())
-            for key, held in parts.items()
-        }
-        self._boxes = {key: [entry.box for entry in held] for key, held in self._chunks.items()}
+        with runtime.pausing_collector():
+            for key, entry in entries:
+                parts[key].append(entry)
+            with parsing(store.path()):
+                tensors = {key: _whole(key, held) for key, held in parts.items()}
+            # Of replicas, one is enough.
+            self._chunks = {
+                key: list(
+                    {entry.box: entry for entry in reversed(held) if entry.blob.size}.values()
+                )
+                for key, held in parts.items()
+            }
+            self._boxes = {key: [entry.box for entry in held] for key, held in self._chunks.items()}
         super().__init__(tensors, ())
 
     def files(self) -> Mapping[str, int]:

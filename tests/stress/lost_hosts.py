@@ -1,5 +1,6 @@
 """Job after job on a local tier. Each is killed in mid-copy, then a host or a file is harmed."""
 
+import logging
 import os
 import random
 import shutil
@@ -47,6 +48,7 @@ def _arm(moment, count, pids):
 
 def _job(rank, folder, hosts, rooted, least, strike, pids):
     warnings.simplefilter("ignore", dist_ckpt.CheckpointWarning)  # That a step was passed over.
+    logging.getLogger("dist_ckpt").setLevel(logging.CRITICAL)
     size, options = len(hosts), {"every_steps": 5} if rooted else {"run_id": "job"}
 
     def note_whole(stats):
