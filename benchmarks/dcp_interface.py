@@ -68,12 +68,3 @@ def one_round(
     results.add("stall (ms)", name, stall * 1000)
     results.add("time to commit (ms)", name, total * 1000)
     remove(folder)
-
-
-def print_ratios(results: Results) -> None:
-    """The aim is at most 1.10."""
-    for row, own in results.medians().items() if dist.get_rank() == 0 else ():
-        if row.endswith("(ms)"):
-            print(
-                f"  {row[:-5] + ', ratio of the medians':38}{own[DCP] / own[OWN]:.2f}", flush=True
-            )

@@ -113,11 +113,22 @@ class Results:
         if "load" in row:
             self.add(f"{row}, read (MB)", contender, read_mb() - read_before)
 
-    def medians(self) -> dict[str, dict[str, float]]:
+    def summary(
+        self, choose: Callable[[list[float]], float] = statistics.median
+    ) -> dict[str, dict[str, float]]:
         return {
-            row: {name: statistics.median(values[1:] or values) for name, values in own.items()}
+            row: {name: choose(values[1:] or values) for name, values in own.items()}
             for row, own in self._rows.items()
         }
+
+    def print_overhead(self, contender: str, base: str) -> None:
+        """The fastest rounds show a small overhead best: no full collection has hit them."""
+        medians, fastest = self.summary(), self.summary(min)
+        for row in (row for row in medians if row.endswith("(ms)") and dist.get_rank() == 0):
+            if medians[row].keys() >= {contender, base}:
+                ratios = (own[row][contender] / own[row][base] for own in (medians, fastest))
+                cells = "{:.2f} by medians, {:.2f} by the fastest rounds".format(*ratios)
+                print(f"  {row[:-5] + ', ratio':38}{cells}", flush=True)
 
     def print(self, title: str) -> None:
         """Times are the median and range without the warm-up round; memory is the most of any."""

@@ -19,7 +19,6 @@ import dist_ckpt
 import dist_ckpt.megatron
 
 OWN, DOOR = "dist_ckpt", "behind install()"
-ROWS = ["save", "load", "resharded load", "stall", "time to commit"]
 
 
 class Caller(Contender):
@@ -59,11 +58,9 @@ def as_the_trainer_calls() -> Caller:
 def compare(title: str, rows: State, columns: State, root: Path, rounds: int) -> None:
     own = Caller(dist_ckpt, dist_ckpt.AsyncCallsQueue(persistent=True))
     callers: dict[str, Contender] = {OWN: own, DOOR: as_the_trainer_calls()}
-    medians = synchronous.measure(callers, rows, columns, root, rounds).medians()
-    medians |= asynchronous.measure(callers, rows, root, rounds).medians()
-    if dist.get_rank() == 0:
-        print(f"\n{title}, megatron")
-        for row in ROWS:
-            ours, door = (medians[f"{row} (ms)"][name] for name in (OWN, DOOR))
-            cells = f"{OWN} {ours:.0f}   {DOOR} {door:.0f}   {door / ours - 1:+.1%}"
-            print(f"  {f'{row} (ms)':38}{cells}", flush=True)
+    for results in (
+        synchronous.measure(callers, rows, columns, root, rounds),
+        asynchronous.measure(callers, rows, root, rounds),
+    ):
+        results.print(f"{title}, megatron")
+        results.print_overhead(DOOR, OWN)

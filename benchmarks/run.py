@@ -47,7 +47,7 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
             if part == "dcp":
                 results = dcp_interface.measure(rows, root, arguments.rounds)
                 results.print(f"{title}, {part}")
-                dcp_interface.print_ratios(results)
+                results.print_overhead(dcp_interface.DCP, dcp_interface.OWN)
                 continue
             contenders = {name: CONTENDERS[name](arguments.device) for name in arguments.contenders}
             if part == "sync":
@@ -56,7 +56,7 @@ def run_rank(rank: int, port: int, root: Path, arguments: argparse.Namespace) ->
             else:
                 results = asynchronous.measure(contenders, rows, root, arguments.rounds)
             results.print(f"{title}, {part}")
-            figures.setdefault(title, {}).update(results.medians())
+            figures.setdefault(title, {}).update(results.summary())
     if "trainer" in arguments.parts:
         import trainer_stall  # Late, since transformers is slow to import.
 

@@ -28,8 +28,9 @@ def measure(
     contenders: dict[str, Contender], rows: State, columns: State, root: Path, rounds: int
 ) -> Results:
     results, folder = Results(), root / "synchronous"
-    for _ in range(rounds + 1):
-        for name, contender in contenders.items():
+    for number in range(rounds + 1):
+        # A save's time depends on what memory the one before it has freed.
+        for name, contender in list(contenders.items())[:: -1 if number % 2 else 1]:
             if name in ("dist_ckpt thread", "dist_ckpt overlap"):
                 continue
             results.time("save", name, partial(contender.save, rows, folder))

@@ -81,6 +81,6 @@ def compare(root: Path, rounds: int, device: str) -> None:
         remove(root / "trainer")
     results.print("transformers' Trainer, 1.6 GB")
     if dist.get_rank() == 0:
-        stalls = results.medians()["stall (ms)"]
+        stalls = results.summary()["stall (ms)"]
         ratio = stalls["transformers"] / stalls["dist_ckpt"]
         print(f"  {'stall, times shorter (the aim is 5)':38}{ratio:.1f}", flush=True)
