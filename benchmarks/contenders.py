@@ -241,8 +241,11 @@ class TorchCheckpointing(Contender):
     def __init__(self, device: str) -> None:
         import torch_checkpointing as api
         from torch_checkpointing.default_resharder import DefaultResharder
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
         is_cuda = device == "cuda"
+        if not is_cuda:  # It exchanges its metadata in CUDA tensors.
+            api.metadata_manager.DefaultMetadataManager._all_gather_pickled_data = _gather_on_cpu
         staging = api.CheckpointStagerConfig(
             use_pinned_memory=is_cuda, use_non_blocking_copy=is_cuda
         )
@@ -251,7 +254,8 @@ class TorchCheckpointing(Contender):
             True: api.AsyncCheckpointSaverConfig(staging_config=staging),
         }
         items = {"model": api.ItemSpec(resharder=DefaultResharder())}
-        self._config = partial(api.CheckpointManager.Config, items=items)
+        files = LocalFileSystemStorageConfig(use_direct_io=False)  # ext4 refuses its direct writes.
+        self._config = partial(api.CheckpointManager.Config, items=items, storage_config=files)
         self._managers: dict[bool, Any] = {}
         self._thread = ThreadPoolExecutor(1)
 
@@ -278,6 +282,12 @@ class TorchCheckpointing(Contender):
     def close(self) -> None:
         while self._managers:
             self._managers.popitem()[1].close()
+
+
+def _gather_on_cpu(_: object, data: object, process_group: Any = None) -> dict[int, Any]:
+    gathered = [None] * dist.get_world_size(process_group)
+    dist.all_gather_object(gathered, data, process_group)
+    return dict(enumerate(gathered))
 
 
 def _torch_sharded(tensor: torch.Tensor, axis: int) -> Any:

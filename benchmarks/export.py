@@ -100,14 +100,18 @@ def compare(root: Path, rounds: int, gigabytes: float = 4.0, memory: str = "256M
         "import": partial(import_model, model, back, memory=memory),
     }
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in cases}
+    # Each run follows the deletion of as many bytes, since that affects its time.
+    for _ in range(rounds):
+        for name, made in {"durable copy": copy, "export": model}.items():
+            results[name].append(in_new_process(measure, cases[name]))
+            remove(made)
+    cases["export"]()
     for number in range(rounds):
-        for name, work in cases.items():
-            results[name].append(in_new_process(measure, work))
-            remove(copy)
+        results["import"].append(in_new_process(measure, cases["import"]))
         if number == 0 and not diff(source, back, include="*weight").equal:
             raise RuntimeError("Export followed by import changed the values")
-        remove(model)
         remove(back)
+    remove(model)
 
     nbytes = sum(file.stat().st_size for file in source.iterdir())
     remove(source)
