@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -256,32 +257,34 @@ class TorchCheckpointing(Contender):
         items = {"model": api.ItemSpec(resharder=DefaultResharder())}
         files = LocalFileSystemStorageConfig(use_direct_io=False)  # ext4 refuses its direct writes.
         self._config = partial(api.CheckpointManager.Config, items=items, storage_config=files)
-        self._managers: dict[bool, Any] = {}
+        self._background: Any = None
         self._thread = ThreadPoolExecutor(1)
 
     def _manager(self, background: bool) -> Any:
-        if background not in self._managers:
-            self._managers[background] = self._config(save=self._savers[background]).build()
-        return self._managers[background]
+        return self._config(save=self._savers[background]).build()
 
     def save(self, state: State, folder: Path) -> None:
-        self._manager(False).save(str(folder), {"model": state.dcp})
+        # A new one, since only a manager's first synchronous save has what resharding needs.
+        with closing(self._manager(False)) as manager:
+            manager.save(str(folder), {"model": state.dcp})
         dist.barrier()
         make_durable(folder)
 
     def start(self, state: State, folder: Path) -> IsDone:
-        manager = self._manager(True)
+        manager = self._background = self._background or self._manager(True)
         written = manager.save(str(folder), {"model": state.dcp})
         with manager.lock():  # As its optimizer's step would: the others' stalls hold the copy too.
             finished = self._thread.submit(lambda: (written.result(), make_durable(folder)))
         return partial(has_succeeded, finished)
 
     def load(self, state: State, folder: Path) -> None:
-        self._manager(False).load(str(folder), into={"model": state.dcp})
+        with closing(self._manager(False)) as manager:
+            manager.load(str(folder), into={"model": state.dcp})
 
     def close(self) -> None:
-        while self._managers:
-            self._managers.popitem()[1].close()
+        if self._background:
+            self._background.close()
+        self._background = None
 
 
 def _gather_on_cpu(_: object, data: object, process_group: Any = None) -> dict[int, Any]:
