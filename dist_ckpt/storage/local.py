@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BACK_BYTES = 8 << 20
+_WRITE_BYTES = 1 << 20
 _RESERVE_BYTES = 64 << 20
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
@@ -145,7 +146,7 @@ class _LocalWriter:
                 self._reserved = span.stop
             else:
                 self._expected = 0
-        if not _transfer(buffers, lambda part, _: os.writev(self._descriptor, part)):
+        if not _transfer(buffers, lambda part, _: os.writev(self._descriptor, _start_of(part))):
             raise OSError(errno.EIO, "the file system accepts no more bytes")
         self._written = end
         if end - self._sent_to_disk >= _WRITE_BACK_BYTES:
@@ -165,6 +166,14 @@ class _LocalWriter:
         """Lets the disk work while we write."""
         while span := self._unsent.get():
             _advise("sync_file_range", self._descriptor, *_start_and_length(span), _START_WRITING)
+
+
+def _start_of(buffers: Sequence[Bytes]) -> Sequence[Bytes]:
+    """For a larger write Linux finds huge pages, which can take several times as long."""
+    if max(map(len, buffers)) <= _WRITE_BYTES:
+        return buffers
+    first = next(at for at, buffer in enumerate(buffers) if len(buffer) > _WRITE_BYTES)
+    return [*buffers[:first], memoryview(buffers[first])[:_WRITE_BYTES]]
 
 
 def _looking_afresh(call: Callable[[str], Result], path: str) -> Result:
