@@ -114,6 +114,8 @@ class _Feeder:
         self._batches = list(source.batches(small))
         self._batch_of = {key: n for n, batch in enumerate(self._batches) for key, _ in batch}
         self._batch = lru_cache(_BATCHES_KEPT)(self._read_batch)
+        # Reused, since malloc would keep many freed ones for each thread.
+        self._buffers: list[torch.Tensor] = []
 
     def fill(self, key: str, box: Box, out: torch.Tensor) -> None:
         source, contents = self._source, self._contents
@@ -125,9 +127,14 @@ class _Feeder:
         elif out.dtype == source.dtypes[key]:
             source.read_into([(Piece(key, box), out)])
         else:
+            try:
+                buffer = self._buffers.pop()
+            except IndexError:
+                buffer = source.new_buffer()
             for part in contents.split(Piece(key, box)):
-                [values] = source.read([part])
+                [values] = source.read([part], buffer)
                 contents.cast(key, values, out[part.box.slices_in(box)])
+            self._buffers.append(buffer)
         self._meter.advance(source.nbytes(Piece(key, box)))
 
     def _read_batch(self, number: int) -> dict[str, torch.Tensor]:
