@@ -156,6 +156,8 @@ class SaveJob(Job):
         pending().jobs[self] = None
 
     def _check_shared(self) -> None:
+        if self._publisher:  # It has just written the claim.
+            return
         guard, folder = self.prepared.guard, self.prepared.folder
         try:
             guard.run(partial(guard.store.existing_size, f"{folder}/{CLAIM}"))

@@ -15,7 +15,7 @@ from dist_ckpt.storage.s3 import client
 from tests.support.helpers import warnings_of
 from tests.support.s3 import BUCKET, KEY, SECRET, prefix_of
 from tests.support.s3_amazon import ACCESS_POINTS, DIRECTORY_BUCKET, Amazon
-from tests.support.s3_proxy import FLIP_BIT, refusal
+from tests.support.s3_proxy import DENIED, FLIP_BIT, refusal
 from tests.support.s3_states import (
     PLAIN_ROWS,
     common_copies,
@@ -151,9 +151,17 @@ def train(run, options):
     save_at(0, 1, f"{run}/step-3", options, 4, large=1, plain=PLAIN_ROWS)
 
 
-@pytest.mark.parametrize("extra", [{}, {"ChecksumAlgorithm": "CRC32"}], ids=["MD5", "CRC32"])
-def test_a_run_in_a_bucket_with_object_lock(s3, proxy, extra):
-    bucket = f"locked-{len(extra)}"
+ALGORITHMS = {
+    "default": {},
+    "md5": {"ChecksumAlgorithm": None},
+    "crc32": {"ChecksumAlgorithm": "CRC32"},
+    "sha256": {"ChecksumAlgorithm": "SHA256"},
+}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_run_in_a_bucket_with_object_lock(s3, proxy, algorithm):
+    bucket, extra = f"locked-{algorithm}", ALGORITHMS[algorithm]
     s3.client.create_bucket(Bucket=bucket, ObjectLockEnabledForBucket=True)
     rule = {"DefaultRetention": {"Mode": "COMPLIANCE", "Days": 1}}
     lock = {"ObjectLockEnabled": "Enabled", "Rule": rule}
@@ -171,7 +179,40 @@ def test_a_run_in_a_bucket_with_object_lock(s3, proxy, extra):
     assert sum(version["Size"] for version in versions) > 8 << 20
 
 
-def test_a_body_that_is_damaged_on_the_way_is_sent_again(s3, proxy):
+@pytest.mark.parametrize(
+    ("server", "algorithm", "header"),
+    [
+        ("MinIO", "default", "x-amz-checksum-crc32"),
+        ("AmazonS3", "default", "x-amz-checksum-crc32"),
+        ("Other", "default", "content-md5"),
+        ("Other", "crc32", "x-amz-checksum-crc32"),
+        ("MinIO", "md5", "content-md5"),
+        ("MinIO", "sha256", "x-amz-checksum-sha256"),
+    ],
+)
+def test_the_checksum_of_a_part_suits_the_server(s3, proxy, server, algorithm, header):
+    if not s3.is_minio:
+        pytest.skip("moto does not confirm an upload's algorithm")
+    proxy.reply_headers = {"server": server}
+    options = proxy.options | {"s3_additional_kwargs": ALGORITHMS[algorithm]}
+    save_at(0, 1, url := s3.url(), options, 1, large=1)
+    sent = {name.lower() for own in proxy.requests if own.is_part for name in own.headers}
+    assert {name for name in sent if name.startswith(("content-md5", "x-amz-checksum-"))} == {
+        header
+    }
+    assert step_at(url, s3.options, large=1) == 1
+
+
+def test_parts_get_an_md5_if_the_server_does_not_confirm_the_crc(s3, proxy):
+    proxy.reply_headers = {"server": "MinIO", "x-amz-checksum-algorithm": None}
+    proxy.rule = lambda request: DENIED if request.is_part else None
+    with pytest.raises(CheckpointStorageError, match="AccessDenied"):
+        save_at(0, 1, s3.url(), proxy.options, 1, large=1)
+    assert {"Content-MD5" in own.headers for own in proxy.requests if own.is_part} == {True}
+
+
+@pytest.mark.parametrize("algorithm", ["default", "md5"])
+def test_a_body_that_is_damaged_on_the_way_is_sent_again(s3, proxy, algorithm):
     if not s3.is_minio:
         pytest.skip("moto checks no digest")
     seen = set()
@@ -184,7 +225,8 @@ def test_a_body_that_is_damaged_on_the_way_is_sent_again(s3, proxy):
         return None
 
     proxy.rule = rule
-    save_at(0, 1, url := s3.url(), proxy.options, 1, large=1)
+    options = proxy.options | {"s3_additional_kwargs": ALGORITHMS[algorithm]}
+    save_at(0, 1, url := s3.url(), options, 1, large=1)
     assert step_at(url, s3.options, large=1) == 1 and len(seen) > 4
 
 

@@ -56,6 +56,7 @@ class Proxy(ThreadingHTTPServer):
         self.options = s3.options_at(self.server_port)
         self.rule = lambda request: None
         self.requests = []
+        self.reply_headers = {}  # By lower-case name, in place of the server's. None drops one.
         self.connections = set()
         self.is_gone = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -113,8 +114,10 @@ class _Handler(BaseHTTPRequestHandler):
         with upstream.getresponse() as response:
             content = response.read()
         upstream.close()
-        framing = ("content-length", "transfer-encoding", "connection")
-        fields = [field for field in response.getheaders() if field[0].lower() not in framing]
+        own = self.server.reply_headers
+        dropped = ("content-length", "transfer-encoding", "connection", *own)
+        fields = [field for field in response.getheaders() if field[0].lower() not in dropped]
+        fields += [field for field in own.items() if field[1] is not None]
         fields.append(("Content-Length", response.getheader("Content-Length", len(content))))
         if fate != LOSE_REPLY:
             self.answer(

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import botocore.session
 from botocore import UNSIGNED, exceptions, handlers, loaders
@@ -24,7 +24,7 @@ from urllib3.exceptions import HTTPError
 from ...errors import CheckpointingException
 from ...runtime import runtime
 from ..remote import PASSING_STATUSES, Failure
-from ..store import Bytes
+from ..store import Bytes, Checksum
 from .parts import Body
 
 Reply = dict[str, Any]
@@ -53,13 +53,14 @@ _CONFIG = {
     "connect_timeout": 5,
     "read_timeout": 30,
     "max_pool_connections": 256,
-    # Not every server knows the newer checksums, so a body gets an MD5 unless one is asked for.
+    # Not every server knows the newer checksums, so `Bucket` chooses each body's.
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
     "s3": {"payload_signing_enabled": False},  # The signature covers that checksum.
 }
 _PASSING_CODES = {
     *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
+    "XAmzContentChecksumMismatch",  # MinIO's name for BadDigest, if the checksum is no MD5.
     *("InternalError", "OperationAborted", "ConditionalRequestConflict"),
     *("RequestTimeoutException", "PriorRequestNotComplete", "IDPCommunicationError"),
     # Throttling, which often has the status 400 or 403. It may be that of KMS or STS.
@@ -99,11 +100,18 @@ class Bucket:
             )
         self.name, self._options = name, options
         self.is_directory = name.endswith(("--x-s3", "--xa-s3"))  # The second is an access point's.
+        self.server = ""  # What it calls itself, once it has answered.
         self._client: Any = None
         self._process, self._identity = 0, ""
 
+    def checksum_for_parts(self) -> str | None:
+        """MD5, for which None stands, costs more CPU time than all the rest of an upload."""
+        knows_crc = self.is_directory or self.server.startswith(("AmazonS3", "MinIO"))
+        chosen = self._options.get("s3_additional_kwargs", {})
+        return cast(str | None, chosen.get("ChecksumAlgorithm", "CRC32" if knows_crc else None))
+
     def send(self, method: str, expected: Collection[str] = (), **fields: Any) -> Reply:
-        """An error whose code is `expected` gives the reply {"Refused": code}."""
+        """An error whose code is `expected` gives a reply with that code as "Refused"."""
         if self._process != os.getpid():
             self._identity = _identity(self._options)
             self._client, self._process = client_for(self._options), os.getpid()
@@ -123,7 +131,7 @@ class Bucket:
         return self._send(self._client, method, expected, fields)
 
     def _send(self, client: Any, method: str, expected: Collection[str], fields: Reply) -> Reply:
-        extra = {"ChecksumAlgorithm": "CRC32"} if self.is_directory else {}  # It has no MD5.
+        extra: Reply = {"ChecksumAlgorithm": "CRC32"} if self.is_directory else {}  # It has no MD5.
         extra |= self._options.get("s3_additional_kwargs", {})
         if self._options.get("requester_pays"):
             extra["RequestPayer"] = "requester"
@@ -133,17 +141,28 @@ class Bucket:
         }
         model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
         extra = {name: value for name, value in extra.items() if name in model.input_shape.members}
-        body: Reply = {"Body": Body(fields["Body"])} if "Body" in fields else {}
-        if body and "ChecksumAlgorithm" not in extra:  # Object Lock requires the one or the other.
-            body["ContentMD5"] = _md5(fields["Body"])
-        given = {name: v for name, v in (extra | fields | body).items() if v is not None}
+        given = {name: value for name, value in (extra | fields).items() if value is not None}
+        if "Body" in given:
+            given |= _body_fields(given["Body"], given.get("ChecksumAlgorithm"))
         try:
             reply: Reply = getattr(client, method)(**given, Bucket=self.name)
         except exceptions.ClientError as error:
             if _code(error) not in expected:
                 raise
-            return {"Refused": _code(error)}
+            reply = {**error.response, "Refused": _code(error)}
+        self.server = reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
         return reply
+
+
+def _body_fields(buffers: Sequence[Bytes], algorithm: str | None) -> Reply:
+    """Object Lock requires a checksum. botocore computes those of the other algorithms."""
+    fields: Reply = {"Body": Body(buffers)}
+    if algorithm is None:
+        fields["ContentMD5"] = _md5(buffers)
+    elif algorithm == "CRC32":
+        crc = Checksum.of(buffers).crc.to_bytes(4, "big")
+        fields["ChecksumCRC32"] = base64.b64encode(crc).decode()
+    return fields
 
 
 def _identity(options: Mapping[str, Any]) -> str:

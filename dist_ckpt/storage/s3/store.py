@@ -68,7 +68,7 @@ class S3Store(RemoteStore):
 
     @contextmanager
     def create(self, name: str, size_hint: int = 0) -> Iterator[FileWriter]:
-        upload = _Upload(self, name)
+        upload = _Upload(self, name, self._bucket.checksum_for_parts())
         writer = PartWriter(part_size(size_hint), self._slots, upload.begin, upload.send)
         try:
             yield writer
@@ -87,7 +87,8 @@ class S3Store(RemoteStore):
 
     def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
         # Always in parts: a single request is limited to 5 GB, and fewer servers take conditions.
-        size, upload = self.existing_size(source), _Upload(self, name)
+        size = self.existing_size(source)
+        upload = _Upload(self, name, None)  # MinIO cannot give a copied part a checksum.
         before = version_of(self.head(name, 1)) if if_version is None else if_version
         step = part_size(size)
 
@@ -96,7 +97,7 @@ class S3Store(RemoteStore):
 
         refusal: str | None = "unfinished"
         try:
-            upload.begin(ChecksumAlgorithm=None)  # MinIO cannot give a copied part one.
+            upload.begin()
             run_parallel(send, range(0, max(size, 1), step), self.concurrency)
             refusal = upload.try_to_complete(**_condition(if_version))
         finally:
@@ -219,8 +220,7 @@ class S3Store(RemoteStore):
             if refusal := page.get("Refused"):
                 log.info("Cannot look for open uploads in %s: %s", self.path(name), refusal)
                 return
-            server = page["ResponseMetadata"]["HTTPHeaders"].get("server", "")
-            if server.startswith("MinIO") and fields["Prefix"].endswith("/"):
+            if self._bucket.server.startswith("MinIO") and fields["Prefix"].endswith("/"):
                 fields = {"Prefix": ""}  # It knows only whole keys, and the whole bucket.
                 continue
             for upload in page.get("Uploads", ()):
@@ -248,21 +248,23 @@ def _condition(if_version: str | None) -> dict[str, str]:
 class _Upload:
     """The requests of one multipart upload."""
 
-    def __init__(self, store: S3Store, name: str) -> None:
+    def __init__(self, store: S3Store, name: str, algorithm: str | None) -> None:
         self._store, self._name, self._key = store, name, store._key(name)
-        self._id = self._checksum = ""
+        self._id, self._algorithm = "", algorithm
         self._parts: dict[int, Reply] = {}
 
-    def begin(self, **fields: Any) -> None:
+    def begin(self) -> None:
         store, attempts = self._store, 0
+        fields = {"Key": self._key, "ChecksumAlgorithm": self._algorithm}
 
         def attempt() -> Reply:
             nonlocal attempts
             attempts += 1
-            return store._bucket.send("create_multipart_upload", Key=self._key, **fields)
+            return store._bucket.send("create_multipart_upload", (), **fields)
 
         reply = store._request("write", self._name, attempt)
-        self._id, self._checksum = reply["UploadId"], f"Checksum{reply.get('ChecksumAlgorithm')}"
+        # An older server passes over the algorithm, and does not name it in its reply.
+        self._id, self._algorithm = reply["UploadId"], reply.get("ChecksumAlgorithm")
         if attempts > 1:  # An attempt whose reply was lost has opened an upload too.
             store._abort_uploads(self._name, self._key, keep=self._id)
 
@@ -270,7 +272,8 @@ class _Upload:
         if number > MOST_PARTS:
             cause = f"it needs more than {MOST_PARTS} parts; use more ranks or writer threads"
             raise self._store._failed("write", self._name, cause)
-        self._note(number, self._call("upload_part", PartNumber=number, Body=buffers))
+        checksum = {"ChecksumAlgorithm": self._algorithm} if self._algorithm else {}
+        self._note(number, self._call("upload_part", PartNumber=number, Body=buffers, **checksum))
 
     def copy(self, number: int, source: str, span: range, size: int) -> None:
         """Make a part of a span of another file, which has `size` bytes."""
@@ -307,7 +310,8 @@ class _Upload:
 
     def _note(self, number: int, reply: Reply) -> None:
         """If the upload began with a checksum algorithm, its completion repeats each part's."""
-        self._parts[number] = {key: reply[key] for key in ("ETag", self._checksum) if key in reply}
+        wanted = ("ETag", f"Checksum{self._algorithm}")
+        self._parts[number] = {key: reply[key] for key in wanted if key in reply}
 
     def _call(self, method: str, expected: Collection[str] = (), **fields: Any) -> Reply:
         fields |= {"Key": self._key, "UploadId": self._id}
