@@ -108,7 +108,7 @@ def measure_training(root: Path, arguments: argparse.Namespace) -> None:
     layer = torch.nn.TransformerEncoderLayer(width, 2, 4 * width, batch_first=True, device=device)
     model = torch.nn.TransformerEncoder(layer, 15, enable_nested_tensor=False)
     state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-5)}
-    batch = torch.randn(8, width // 2, width, device=device)
+    batch = torch.randn(arguments.batch, width // 2, width, device=device)
 
     def steps(reads_loss: bool, before: Callable[[], object] = bool) -> None:
         before()
@@ -144,7 +144,8 @@ def measure_training(root: Path, arguments: argparse.Namespace) -> None:
                     run.wait()
             shutil.rmtree(root / name)
             first, loop = lost[0] + sum(early) - calm * len(early), ", loss.item()" * reads_loss
-            print(f"  {name + loop:36}{first:8.0f}{statistics.median(lost[1:]):8.0f}")
+            later = statistics.median(lost[1:])
+            print(f"  {name + loop:36}{first:8.0f}{later:8.0f}   of steps of {calm / 3:.0f}")
 
 
 def main() -> None:
@@ -155,6 +156,7 @@ def main() -> None:
     )
     parser.add_argument("--shrink", type=int, default=1, help="divides the tensors' sizes")
     parser.add_argument("--rounds", type=int, default=3, help="rounds after one of warm-up")
+    parser.add_argument("--batch", type=int, default=9, help="sequences in a training step")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
         for title in STATES:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 from . import clock
@@ -12,6 +12,11 @@ from .errors import CheckpointingException, CheckpointTimeoutError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# A lock that the threads of one save or load hold for a series of short calls. Each call of torch
+# or of a checksum lets go of the GIL, which costs more than the call while others wait for it.
+Turn = AbstractContextManager[object]
+ALONE: Turn = nullcontext()
 
 
 class Cancelled(CheckpointingException):

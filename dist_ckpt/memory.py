@@ -17,7 +17,7 @@ from .subclasses import PLAIN_TYPES as PLAIN_TYPES
 from .subclasses import dense_copy, plain_view
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SINGLE_PRECISION = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -91,7 +91,7 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """An integer view where there is one: the rarer dtypes have no copy or fill kernels."""
     if type(tensor) not in PLAIN_TYPES or tensor.is_complex() or tensor.is_neg():
         return tensor
-    return tensor.view(_INTEGERS[tensor.itemsize])
+    return tensor.view(INTEGERS[tensor.itemsize])
 
 
 def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:

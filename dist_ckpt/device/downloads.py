@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..geometry import Box, row_major_strides, split_by_volume
+from ..concurrency import Turn
+from ..geometry import Box, split_by_volume
 from ..memory import copy_values, is_dense
-from .lanes import HostSlab, Lane, Views, copy_all, slab_size
+from .lanes import HostSlab, Lane, copy_parts, slab_size
 from .streaming import DeviceBytes
 
 ALIGNMENT = 64
@@ -31,11 +32,8 @@ class Batch(NamedTuple):
 
     def gather(self, memory: torch.Tensor) -> None:
         """Queue the copies into the start of some bytes, on the current stream."""
-        views, pairs = Views(memory), []
-        for start, part in self.parts:
-            strides = row_major_strides(part.shape)
-            pairs.append((views.at(start - self.start, part.dtype, part.shape, strides), part))
-        copy_all(pairs)
+        parts = ((part, start - self.start, part.dtype, None) for start, part in self.parts)
+        copy_parts(memory, parts, to_memory=True)
 
 
 def batches(tensors: Iterable[Placed], limit: int) -> Iterator[Batch]:
@@ -107,33 +105,39 @@ class CudaBytes(DeviceBytes):
         return self.tensor.nbytes
 
     @staticmethod
-    def stream(contents: Sequence[CudaBytes], copy_ahead: int) -> Generator[memoryview, None, None]:
-        """Of two slabs, one is in flight while the caller has the other."""
+    def stream(
+        contents: Sequence[CudaBytes], copy_ahead: int, turn: Turn
+    ) -> Generator[list[memoryview], None, None]:
+        """If there is room for two slabs, one is in flight while the caller has the other."""
         placed, end = [], 0
         for content in contents:
             placed.append((start := end + -end % ALIGNMENT, content.tensor))
             end = start + len(content)
-        size = slab_size(min(copy_ahead // 2, 2 * end))
-        in_flight: deque[tuple[HostSlab, Batch]] = deque()
+        size = slab_size(min(copy_ahead, 2 * end))
+        most = 2 if 2 * size <= copy_ahead else 1
+        waiting, idle = batches(placed, size), list[HostSlab]()
+        in_flight: deque[tuple[HostSlab, list[memoryview]]] = deque()
 
-        def oldest() -> Iterator[memoryview]:
-            slab, batch = in_flight[0]
-            slab.fence()
-            for start, part in batch.parts:
-                yield slab.memory[start - batch.start : start - batch.start + part.nbytes]
+        def submit() -> bool:
+            if (batch := next(waiting, None)) is None:
+                return False
+            slab = idle.pop() if idle else HostSlab(size, batch.device)
+            spans = ((start - batch.start, part.nbytes) for start, part in batch.parts)
+            in_flight.append((slab, [slab.memory[at : at + nbytes] for at, nbytes in spans]))
+            download(slab.lane(batch.device), batch, slab.bytes, size)
+            return True
 
         try:
-            for batch in batches(placed, size):
-                if len(in_flight) == 2:
-                    yield from oldest()
-                slab = (
-                    in_flight.popleft()[0] if len(in_flight) == 2 else HostSlab(size, batch.device)
-                )
-                in_flight.append((slab, batch))
-                download(slab.lane(batch.device), batch, slab.bytes, size)
-            while in_flight:
-                yield from oldest()
-                in_flight.popleft()
+            while True:
+                with turn:
+                    while len(in_flight) < most and submit():
+                        pass
+                if not in_flight:
+                    return
+                slab, pieces = in_flight[0]
+                slab.fence()
+                yield pieces
+                idle.append(in_flight.popleft()[0])
         finally:
             for slab, _ in in_flight:
                 slab.fence()

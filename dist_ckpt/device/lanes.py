@@ -7,18 +7,22 @@ where the call would open a context.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from ..compat import copy_each
-from ..memory import allocate, as_bits, copy_values
+from ..geometry import Shape, row_major_strides
+from ..memory import INTEGERS, PLAIN_TYPES, allocate, copy_values, is_dense
 from .pinning import warn_unpinned
 
-# Beyond this, a slab's copy is no faster, and the first one only takes longer to arrive.
+# Each slab costs all threads a fixed time, so one of this size is faster than two of half of it.
 LARGEST_SLAB = 8 << 20
 DEVICE_BYTES = 256 << 20  # The most device memory that a call takes unasked.
+
+# A tensor, and the start, dtype and strides of its values in some bytes. No strides: row-major.
+Part = tuple[torch.Tensor, int, torch.dtype, Shape | None]
 
 
 class Lane:
@@ -100,35 +104,29 @@ def device_memory(device: torch.device, nbytes: int) -> torch.Tensor | None:
         return None
 
 
-class Views(dict[torch.dtype, torch.Tensor]):
-    """Makes each view of some bytes in one step, since small tensors come in thousands."""
+def copy_parts(memory: torch.Tensor, parts: Iterable[Part], *, to_memory: bool) -> None:
+    """Dense ones of one width take one launch between them, since they come in thousands.
 
-    def __init__(self, memory: torch.Tensor) -> None:
-        self._memory = memory
-
-    def __missing__(self, dtype: torch.dtype) -> torch.Tensor:
-        whole = len(self._memory) - len(self._memory) % dtype.itemsize
-        self[dtype] = self._memory[:whole].view(dtype)
-        return self[dtype]
-
-    def at(
-        self, start: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
-    ) -> torch.Tensor:
-        return self[dtype].as_strided(shape, strides, start // dtype.itemsize)
-
-
-def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Targets and sources on one device. Dense ones of one dtype take one launch between them."""
+    They go as integers: that launch would change the bits of a float's NaN.
+    """
+    typed: dict[torch.dtype, torch.Tensor] = {}
     dense: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-    for target, source in pairs:
-        is_dense = target.is_contiguous() and source.is_contiguous()
-        if is_dense and target.dtype is source.dtype and not source.is_complex():
-            target_bits, source_bits = as_bits(target), as_bits(source)
-            if target_bits.dtype is source_bits.dtype and not source_bits.is_floating_point():
-                targets, sources = dense.setdefault(source_bits.dtype, ([], []))
-                targets.append(target_bits)
-                sources.append(source_bits)
-                continue
-        copy_values(target, source)
+    for tensor, start, dtype, strides in parts:
+        is_plain = tensor.dtype is dtype and type(tensor) in PLAIN_TYPES and is_dense(tensor)
+        if bits := is_plain and INTEGERS.get(dtype.itemsize):
+            tensor, dtype = tensor.view(bits), bits
+        if dtype not in typed:
+            typed[dtype] = memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype)
+        shape = tensor.shape
+        view = typed[dtype].as_strided(
+            shape, strides or row_major_strides(shape), start // dtype.itemsize
+        )
+        target, source = (view, tensor) if to_memory else (tensor, view)
+        if bits and view.is_contiguous():
+            targets, sources = dense.setdefault(bits, ([], []))
+            targets.append(target)
+            sources.append(source)
+        else:
+            copy_values(target, source)
     for targets, sources in dense.values():
         copy_each(targets, sources)

@@ -20,13 +20,15 @@ from ..compat import write_count
 from ..concurrency import Task
 from ..errors import CheckpointingException, abridge
 from ..runtime import runtime
-from .downloads import Batch, Placed, batches, download
+from .downloads import Placed, batches, download
 from .lanes import DEVICE_BYTES, Lane, device_memory
 from .pinning import Pins
 
-# The trainer's own copies to the host wait behind all that is queued, so only one of these is.
+# The trainer's own copies to the host wait behind all that is queued, so only two of these are.
+# With one, the bus would stand still while the next is queued.
 BATCH_BYTES = 32 << 20
 FREE_CLONE_BYTES = DEVICE_BYTES - 2 * BATCH_BYTES
+_LARGEST_CLONE = 256 << 20  # Training waits for each allocation.
 
 
 class _UnderWay(dict["Offload", bool]):
@@ -36,9 +38,9 @@ class _UnderWay(dict["Offload", bool]):
 class Offload:
     def __init__(self, memory: torch.Tensor, pins: Pins) -> None:
         self._memory, self._pins = memory, pins
-        self._lanes: dict[torch.device, Lane] = {}
+        self._lanes: dict[torch.device, deque[Lane]] = {}
         self._held: Sequence[Placed] = ()
-        self._clones: deque[Batch] = deque()
+        self._clones: deque[Placed] = deque()
         self._versions: dict[str, tuple[torch.Tensor, int]] = {}
         self._is_staged = threading.Event()
         self._thread: Task[None] | None = None
@@ -57,14 +59,14 @@ class Offload:
         if budget:
             for earlier in list(runtime.part(_UnderWay)):  # Its clones count too.
                 earlier.join()
-        rest = self._clone(batches(loose, BATCH_BYTES), budget)
+        rest = self._clone(loose, budget) if budget else loose
         for device in {tensor.device for _, tensor in chain(loose, held)}:
-            self._lanes[device] = Lane(device)
-            self._lanes[device].follow_caller()
+            self._lanes[device] = deque([Lane(device), Lane(device)])
+        for lane in self._all_lanes():
+            lane.follow_caller()
         try:
-            for batch in rest:
-                self._download(batch)
-            for lane in () if held else self._lanes.values():
+            self._download(rest)
+            for lane in () if held else self._all_lanes():
                 with lane.submit():  # So the fence covers the clones, and any stream may go on.
                     pass
         finally:
@@ -94,32 +96,31 @@ class Offload:
         if self._thread:
             self._thread.result()
 
-    def _clone(self, loose: Iterable[Batch], budget: int) -> list[Batch]:
-        """Returns those that do not fit."""
+    def _clone(self, loose: Iterable[Placed], budget: int) -> list[Placed]:
+        """Returns what does not fit."""
         rest = []
-        for batch in loose:
+        for batch in batches(loose, min(max(budget // 16, BATCH_BYTES), _LARGEST_CLONE)):
             nbytes = batch.end - batch.start
             clone = device_memory(batch.device, nbytes) if nbytes <= budget else None
             if clone is None:
                 budget = 0 if nbytes <= budget else budget  # A failure to allocate is slow.
-                rest.append(batch)
+                rest += batch.parts
                 continue
             with torch.inference_mode():
                 batch.gather(clone)
-            self._clones.append(batch._replace(parts=[(batch.start, clone)]))
+            self._clones.append((batch.start, clone))
             budget -= nbytes
         return rest
 
     def _finish(self) -> None:
         try:
-            for batch in batches(self._held, BATCH_BYTES):
-                self._download(batch)
-                self._fence()
+            self._download(self._held)
+            self._fence()
             self._check_promise()
             self._held, self._versions = (), {}
             self._is_staged.set()
             while self._clones:
-                self._download(self._clones[0])
+                self._download([self._clones[0]])
                 self._fence()
                 self._clones.popleft()
         finally:
@@ -131,12 +132,18 @@ class Offload:
                 self._is_staged.set()
                 del runtime.part(_UnderWay)[self]
 
-    def _download(self, batch: Batch) -> None:
-        target = self._memory[batch.start : batch.end]
-        download(self._lanes[batch.device], batch, target, BATCH_BYTES, self._pins.split)
+    def _download(self, tensors: Iterable[Placed]) -> None:
+        for batch in batches(tensors, BATCH_BYTES):
+            lanes, target = self._lanes[batch.device], self._memory[batch.start : batch.end]
+            lanes.rotate()
+            lanes[0].fence()
+            download(lanes[0], batch, target, BATCH_BYTES, self._pins.split)
+
+    def _all_lanes(self) -> Iterable[Lane]:
+        return chain.from_iterable(self._lanes.values())
 
     def _fence(self) -> None:
-        for lane in self._lanes.values():
+        for lane in self._all_lanes():
             lane.fence()
 
     def _check_promise(self) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
+from ..concurrency import ALONE, Turn
+
 DEFAULT_COPY_AHEAD = 10_000_000
 
 
@@ -18,11 +20,14 @@ class DeviceBytes(ABC):
 
     @staticmethod
     @abstractmethod
-    def stream(contents: Sequence[Any], copy_ahead: int) -> Generator[memoryview, None, None]:
-        """The pieces of all, in order. None has bytes of two."""
+    def stream(
+        contents: Sequence[Any], copy_ahead: int, turn: Turn
+    ) -> Generator[list[memoryview], None, None]:
+        """The pieces of all, in order, and one slab's at a time. None has bytes of two."""
 
     def pieces(self, copy_ahead: int = DEFAULT_COPY_AHEAD) -> Iterator[memoryview]:
-        return self.stream([self], copy_ahead)
+        with streaming([self], copy_ahead) as take:
+            yield from take(self)
 
     __call__ = pieces
 
@@ -32,13 +37,22 @@ class DeviceBytes(ABC):
 
 @contextmanager
 def streaming(
-    contents: Iterable[object], copy_ahead: int = DEFAULT_COPY_AHEAD
+    contents: Iterable[object],
+    copy_ahead: int = DEFAULT_COPY_AHEAD,
+    turn: Turn = ALONE,
+    flush: Callable[[], object] = bool,
 ) -> Iterator[Callable[[DeviceBytes], Iterator[memoryview]]]:
-    """Gives what replaces `pieces` for those that are `DeviceBytes`. Take all of each, in order."""
+    """Gives what replaces `pieces` for those that are `DeviceBytes`. Take all of each, in order.
+
+    The pieces stay valid until `flush` is called.
+    """
     wanted = [content for content in contents if isinstance(content, DeviceBytes)]
 
     def everything() -> Generator[memoryview, None, None]:
-        yield from wanted[0].stream(wanted, copy_ahead)
+        with closing(wanted[0].stream(wanted, copy_ahead, turn)) as slabs:
+            for pieces in slabs:
+                yield from pieces
+                flush()
 
     def take(content: DeviceBytes) -> Iterator[memoryview]:
         left = len(content)

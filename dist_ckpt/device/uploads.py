@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 
 from ..geometry import Shape
-from ..memory import copy_values
-from ..storage.ranged import Scratch
+from ..storage.ranged import Delivery, Scratch
 from ..storage.store import Store
-from .lanes import DEVICE_BYTES, HostSlab, Views, copy_all, slab_size
-
-# Each slab takes the GIL several times, so more threads on smaller slabs are slower.
-_GOOD_SLAB = 4 << 20
-
-
-class _Delivery(NamedTuple):
-    target: torch.Tensor
-    start: int
-    end: int
-    dtype: torch.dtype
-    strides: Shape
+from .lanes import DEVICE_BYTES, LARGEST_SLAB, HostSlab, Part, copy_parts, slab_size
 
 
 class _Lease(threading.local):
-    addresses = range(0)
-    deliveries: dict[torch.device, list[_Delivery]]
+    slab: HostSlab
+    parts: dict[int, list[Part]]  # By device.
+    data: memoryview | None = None  # What is being delivered, and where it lies in the slab.
+    start = 0
 
 
 class Uploads(Scratch):
     """The scratch memory of one load. The destinations hold their values only after `close`."""
+
+    is_quick = True
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -45,39 +35,41 @@ class Uploads(Scratch):
         self._lease = _Lease()
 
     def divide(self, store: Store, thread_count: int, budget: int) -> tuple[int, int]:
-        """A thread reads into one slab while another is in flight, unless storage is far slower."""
+        """Spare room lets a thread read into one slab while another is in flight."""
         budget, slabs = min(budget, DEVICE_BYTES), 1 if store.is_remote else 2
         if not store.is_remote:
-            thread_count = min(thread_count, max(2, budget // (slabs * _GOOD_SLAB)))
-        thread_count, share = self._share(thread_count, budget // slabs)
-        self._room = max(self._room, slabs * thread_count * slab_size(share))
-        return thread_count, slab_size(share)
+            thread_count = min(thread_count, max(2, budget // LARGEST_SLAB))
+        thread_count, share = self._share(thread_count, budget)
+        size = slab_size(share)
+        self._room = max(self._room, thread_count * size, min(budget, slabs * thread_count * size))
+        return thread_count, size
 
     @contextmanager
     def lease(self, nbytes: int) -> Iterator[memoryview]:
-        slab, lease = self._take(nbytes), self._lease
+        self._lease.slab = slab = self._take(nbytes)
         try:
             slab.fence()
-            lease.addresses = range(slab.bytes.data_ptr(), slab.bytes.data_ptr() + nbytes)
-            lease.deliveries = defaultdict(list)
             yield slab.memory
-            for device, deliveries in lease.deliveries.items():
-                _submit(slab, device, deliveries)
         finally:
-            lease.addresses, lease.deliveries = range(0), {}
+            vars(self._lease).clear()
             self._idle.append(slab)
+
+    def empty(self, memory: memoryview, deliveries: Sequence[Delivery]) -> None:
+        lease = self._lease
+        lease.parts = defaultdict(list)
+        for deliver, lease.start, end in deliveries:
+            lease.data = memory[lease.start : end]
+            deliver(lease.data)
+        while lease.parts:
+            _submit(lease.slab, lease.parts.popitem()[1], deliveries[-1][2])
 
     def deliver(
         self, target: torch.Tensor | None, data: memoryview, dtype: torch.dtype, strides: Shape
     ) -> bool:
         """Have the values in `data` copied, if they lie in the slab that this thread holds."""
-        address, lease = ctypes.addressof(ctypes.c_char.from_buffer(data)), self._lease
-        if target is None or address not in lease.addresses:
+        if target is None or data is not (lease := self._lease).data:
             return False
-        start = address - lease.addresses.start
-        lease.deliveries[target.device].append(
-            _Delivery(target, start, start + len(data), dtype, strides)
-        )
+        lease.parts[target.get_device()].append((target, lease.start, dtype, strides))
         return True
 
     def close(self) -> None:
@@ -96,19 +88,12 @@ class Uploads(Scratch):
         return HostSlab(nbytes, self._device)
 
 
-def _submit(slab: HostSlab, device: torch.device, deliveries: list[_Delivery]) -> None:
-    lane = slab.lane(device)
+def _submit(slab: HostSlab, parts: list[Part], end: int) -> None:
+    first, start, _, _ = parts[0]
+    lane = slab.lane(first.device)
     scratch = lane.scratch(len(slab.memory))
     with lane.submit():
-        views = Views(slab.bytes if scratch is None else scratch)
-        pairs = [
-            (target, views.at(start, dtype, target.shape, strides))
-            for target, start, _, dtype, strides in deliveries
-        ]
-        if scratch is None:  # The device is full.
-            for pair in pairs:
-                copy_values(*pair)
-            return
-        span = slice(deliveries[0].start, deliveries[-1].end)
-        scratch[span].copy_(slab.bytes[span], non_blocking=True)
-        copy_all(pairs)
+        if scratch is not None:  # Otherwise the device is full, and they cross one by one.
+            span = slice(start, end)
+            scratch[span].copy_(slab.bytes[span], non_blocking=True)
+        copy_parts(slab.bytes if scratch is None else scratch, parts, to_memory=False)

@@ -18,6 +18,7 @@ from ..planning.readers import Transfers, assign_readers
 from ..planning.table import PackedShards, ShardTable, TensorName, pack_layout
 from ..planning.validation import merge_layouts
 from ..reporting import CheckpointStats, Stopwatch
+from ..runtime import runtime
 from ..serialization.decoding import Decoder
 from ..serialization.manifest import require_manifest
 from ..state.kinds import Path, key_of
@@ -204,7 +205,8 @@ class Load:
         is_default = options.strict is StrictHandling.ASSUME_OK_UNEXPECTED
         objects = {key_of(path): need for path, need in stored.objects.items() if is_default}
         shown = options.validate or options.share_reads or options.strict in MINDING_MISSING
-        layout = pack_layout(shards.layout if shown else ())
+        with runtime.pausing_collector():
+            layout = pack_layout(shards.layout if shown else ())
         served = set(stored.spoken_for)
         if stored.ties or (objects and not shown):
             keys = {spec.key for spec in shards.layout}
@@ -227,10 +229,12 @@ class Load:
         return MemoryNeed(host_name(), free_memory(), transient, self._loader.bytes_to_allocate())
 
     def _give_orders(self, requests: list[_Request]) -> list[_LoadPlan]:
-        options, table = self.options, ShardTable[TensorName]([own.layout for own in requests])
-        if options.validate:
+        options = self.options
+        with runtime.pausing_collector():
+            table = ShardTable[TensorName]([own.layout for own in requests])
             try:
-                merge_layouts(table)
+                if options.validate:
+                    merge_layouts(table)
             except CheckpointingException as error:
                 way_out = "To load any other selection, pass validate_access_integrity=False."
                 raise type(error)(f"{error}\n{way_out}") from None

@@ -85,9 +85,11 @@ class BlobReader:
                 if blob.layers:
                     continue
                 extent = Extent(key, blob.file, blob.offset, blob.size)
+                if blob not in unverified:
+                    ranges.add(extent, slabs[blob])
+                    continue
                 first, *others = _passes(slabs[blob])
-                checked = extent._replace(block_size=blob.size, crcs=(blob.crc,))
-                ranges.add(checked if blob in unverified else extent, first)
+                ranges.add(extent._replace(block_size=blob.size, crcs=(blob.crc,)), first)
                 for later in others:
                     ranges.add(extent, later)
         ranges.read()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from enum import Enum
+from functools import lru_cache
 from importlib.metadata import entry_points
 from typing import Any, Literal, overload
 
@@ -107,13 +109,19 @@ def all_load_strategies() -> tuple[list[LoadShardedStrategy], list[str]]:
     """Every load strategy, and the errors of plug-ins that could not be loaded."""
     problems = []
     with _lock:
-        for name in sorted(_entry_point_names()):
+        for name in _names_on(*sys.path):
             try:
                 _load_entry_point(name)
             except CheckpointingException as error:
                 problems.append(str(error))
         found = [s for s in _strategies.values() if isinstance(s, LoadShardedStrategy)]
     return found, problems
+
+
+@lru_cache(maxsize=1)
+def _names_on(*path: str) -> list[str]:
+    """Looking through all installed packages takes as long as a small load."""
+    return sorted(_entry_point_names())
 
 
 def _entry_point_names() -> set[str]:

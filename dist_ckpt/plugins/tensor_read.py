@@ -63,9 +63,13 @@ class TensorRead:
     def slabs(self, chunk_start: int, slab_bytes: int) -> list[Slab]:
         """The byte ranges that fill the region, if the chunk's bytes begin at `chunk_start`."""
         self._filled = True
-        if self.region == self.chunk and (memory := self._in_place(self.region)) is not None:
-            return [Slab(chunk_start, len(memory), memory)]
-        return list(self._slabs(self.region, chunk_start, slab_bytes))
+        if (region := self.region) == self.chunk:
+            if (memory := self._in_place(region)) is not None:
+                return [Slab(chunk_start, len(memory), memory)]
+            if self._uploads and (length := region.volume * self.dtype.itemsize) <= slab_bytes:
+                take = partial(self._take, region, row_major_strides(region.sizes))
+                return [Slab(chunk_start, length, take)]
+        return list(self._slabs(region, chunk_start, slab_bytes))
 
     def _in_place(self, region: Box) -> memoryview | None:
         same_dtype = self._destination.tensor.dtype is self.dtype
@@ -89,9 +93,9 @@ class TensorRead:
         same_dtype = self._destination.tensor.dtype is self.dtype
         if same_dtype and self._destination.take_rows(region, data, self.chunk.sizes):
             return
-        self._take(region, data, row_major_strides(self.chunk.sizes))
+        self._take(region, row_major_strides(self.chunk.sizes), data)
 
-    def _take(self, region: Box, data: memoryview, strides: Shape) -> None:
+    def _take(self, region: Box, strides: Shape, data: memoryview) -> None:
         self._filled = True
         if self._uploads and self._uploads.deliver(
             self._destination.on_cuda(region), data, self.dtype, strides

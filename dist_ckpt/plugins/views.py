@@ -58,7 +58,7 @@ class View(NamedTuple):
 
     def _copy_out(self, read: TensorRead, region: Box, strides: Shape, data: memoryview) -> None:
         if not (self.is_conj or self.is_neg):
-            read._take(region, data, strides)
+            read._take(region, strides, data)
             return
         flat = torch.frombuffer(data, dtype=read.dtype)
         flat = flat.conj().resolve_conj() if self.is_conj else flat

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..concurrency import ALONE, Turn
 from ..device.streaming import DEFAULT_COPY_AHEAD as DEFAULT_COPY_AHEAD
 from ..device.streaming import DeviceBytes, streaming
 from ..geometry import Box, Shape
@@ -15,6 +16,9 @@ from ..storage.store import Bytes, Store
 
 # Buffers that stay valid, or a function that stages pieces of a given size through one buffer.
 Content = Sequence[Bytes] | Callable[[int], Iterable[Bytes]]
+
+# Copying a staged piece this small is cheaper than a system call of its own.
+_SMALL_PIECE_BYTES = 64 << 10
 
 
 @dataclass(slots=True)
@@ -44,13 +48,27 @@ class TensorChunk(Chunk):
 
 
 def in_turn(
-    chunks: Sequence[Chunk], copy_ahead: int
+    chunks: Sequence[Chunk], copy_ahead: int, turn: Turn = ALONE, flush: Callable[[], object] = bool
 ) -> Generator[tuple[Chunk, Iterable[Bytes]], None, None]:
-    """Each chunk with its `pieces`, for a caller that takes all. A GPU then copies ahead."""
-    with streaming((chunk._content for chunk in chunks), copy_ahead) as take:
+    """Each chunk with its `pieces`, for a caller that takes all. A GPU then copies ahead.
+
+    Staged pieces stay valid until `flush` is called.
+    """
+
+    def staged(chunk: Chunk) -> Iterator[Bytes]:
+        for piece in chunk.pieces(copy_ahead):
+            if chunk.nbytes <= min(_SMALL_PIECE_BYTES, copy_ahead):
+                yield bytes(piece)
+            else:
+                yield piece
+                flush()
+
+    with streaming((chunk._content for chunk in chunks), copy_ahead, turn, flush) as take:
         for chunk in chunks:
-            own = chunk._content
-            yield chunk, take(own) if isinstance(own, DeviceBytes) else chunk.pieces(copy_ahead)
+            if not callable(own := chunk._content):
+                yield chunk, own
+            else:
+                yield chunk, take(own) if isinstance(own, DeviceBytes) else staged(chunk)
 
 
 @dataclass(frozen=True)

@@ -135,8 +135,9 @@ class LocalState:
         """For each position, whether its data is on a CUDA device. Empty if none is."""
         if not any(tensor.is_cuda for tensor in self.tensors):
             return b""
-        data = (self._shards.leaf(position).data for position in range(len(self.layout)))
-        return bytes(isinstance(own, torch.Tensor) and own.is_cuda for own in data)
+        data = [leaf.data for leaf in self._shards.leaves]
+        by_leaf = [isinstance(own, torch.Tensor) and own.is_cuda for own in data]
+        return bytes(map(by_leaf.__getitem__, self._shards.leaf_at))
 
     def whole_data(self, position: int, box: Box) -> torch.Tensor | None:
         return self._shards.whole_data(position, box)

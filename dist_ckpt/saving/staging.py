@@ -162,11 +162,11 @@ class Snapshot:
         for (start, end), write in arrangement.spans.items():
             data = local.whole_data(*write)
             if data is not None and data.nbytes == end - start and type(data) in PLAIN_TYPES:
-                if end - start < _LARGE_COPY_BYTES and is_raw(data):
-                    ctypes.memmove(base + start, data.data_ptr(), end - start)
-                    continue
                 if data.is_cuda:
                     left.append((start, data))
+                    continue
+                if end - start < _LARGE_COPY_BYTES and is_raw(data):
+                    ctypes.memmove(base + start, data.data_ptr(), end - start)
                     continue
             [(_, shard, box)] = local.tensor_parts([write])
             source = shard.memory(box)

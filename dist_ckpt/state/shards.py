@@ -84,7 +84,7 @@ class LocalShards:
             self.flat_cells[key] = cell.sizes
         start = 0
         for form in forms:
-            spec = ShardSpec._make((key, *form))
+            spec = ShardSpec(key, *form)
             if flat and spec.box:
                 self._flat_starts[len(self.layout)] = start
                 start += spec.box.volume

@@ -5,23 +5,24 @@ from __future__ import annotations
 import mmap
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..concurrency import run_parallel
+from ..concurrency import ALONE, run_parallel
 from ..errors import CheckpointCorruptError, abridge
 from ..runtime import runtime
 from .store import Store
 
 # Bytes go into the given memory, or to a function that copies them out of a scratch buffer.
 Target = memoryview | Callable[[memoryview], None]
+Delivery = tuple[Callable[[memoryview], None], int, int]  # With its start and end in that buffer.
 
 _ALIGNMENT = 16  # The largest element size.
 _SMALLEST_REQUEST = 4096
-_MANY_BUFFERS = 32
+_SHORT_BYTES = 64 << 10  # Checking or copying less takes no longer than passing the GIL on.
 _LANES = 16  # Up to so many interleaved destinations each keep a run going.
 
 
@@ -52,24 +53,15 @@ _Piece = tuple[int, Target | None]  # No target: read only to be verified.
 
 @dataclass(slots=True)
 class _Span:
-    """The part of a run that one request reads, after skipping `gap` bytes."""
-
-    key: str
-    gap: int
-    pieces: list[_Piece] = field(default_factory=list)
-    length: int = 0
-    crc: int = 0
-
-
-@dataclass(slots=True)
-class _Run:
-    """Consecutive whole blocks of an extent."""
+    """Consecutive bytes of an extent: a run of whole blocks, or one request's part of a run."""
 
     extent: Extent
     start: int
     end: int
     pieces: list[_Piece]
-    spans: list[_Span] = field(default_factory=list)
+    gap: int = 0  # The bytes that its request skips before it.
+    crc: int = 0
+    parts: list[_Span] | None = None
 
 
 class _Request(NamedTuple):
@@ -80,6 +72,8 @@ class _Request(NamedTuple):
 
 class Scratch:
     """Where bytes wait that do not go straight to their destination. Each thread has its own."""
+
+    is_quick = False  # Whether `empty` only starts the copies.
 
     def __init__(self) -> None:
         self._own = threading.local()
@@ -94,6 +88,10 @@ class Scratch:
         if not hasattr(self._own, "memory"):
             self._own.memory = memoryview(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE))
         yield self._own.memory
+
+    def empty(self, memory: memoryview, deliveries: Sequence[Delivery]) -> None:
+        for deliver, start, end in deliveries:
+            deliver(memory[start:end])
 
     @staticmethod
     def _share(thread_count: int, budget: int) -> tuple[int, int]:
@@ -117,13 +115,13 @@ class RangeReader:
         self._scratch = scratch = scratch or Scratch()
         self._thread_count, self._request_bytes = scratch.divide(store, thread_count, memory_budget)
         self.slab_bytes = self._request_bytes - _ALIGNMENT
-        self._runs: list[_Run] = []
+        self._runs: list[_Span] = []
         self._turn = threading.Lock()
 
     def add(self, extent: Extent, slabs: Sequence[Slab]) -> None:
         block = extent.block_size if self._verify and extent.crcs else 1
-        run: _Run | None = None
-        runs: list[_Run] = []
+        run: _Span | None = None
+        runs: list[_Span] = []
         for start, length, target in sorted(slabs, key=_start) if len(slabs) > 1 else slabs:
             if start < 0 or start + length > extent.length:
                 raise CheckpointCorruptError(
@@ -135,7 +133,7 @@ class RangeReader:
             if run is not None and start < run.end:
                 run = next((old for old in reversed(runs[-_LANES:]) if old.end <= start), None)
             if run is None or first > run.end + -run.end % block:
-                run = _Run(extent, first, first, [])
+                run = _Span(extent, first, first, [])
                 runs.append(run)
             if start > run.end:
                 run.pieces.append((start - run.end, None))
@@ -165,7 +163,7 @@ class RangeReader:
                     "that were saved. Use another checkpoint, or verify=False to read them anyway"
                 )
 
-    def _coalesce(self, runs: Iterable[_Run]) -> Iterator[_Request]:
+    def _coalesce(self, runs: Iterable[_Span]) -> Iterator[_Request]:
         request = _Request("", 0, [])
         position = room = 0
         for run in runs:
@@ -175,7 +173,13 @@ class RangeReader:
             if extent.file != request.file or not 0 <= gap <= self._store.gap_bytes:
                 room = gap = 0
             room -= gap
-            span = None
+            needed = run.end - run.start + _ALIGNMENT * len(run.pieces)
+            if needed <= room:
+                run.gap = gap
+                request.spans.append(run)
+                position, room = position + run.end - run.start, room - needed
+                continue
+            span, run.parts = None, []
             for left, target in run.pieces:
                 while left:
                     divisible = target is None or isinstance(target, memoryview)
@@ -185,16 +189,16 @@ class RangeReader:
                         request = _Request(extent.file, position, [])
                         room, gap, span = self._request_bytes, 0, None
                     if span is None:
-                        span = _Span(extent.key, gap)
-                        request.spans.append(span)
-                        run.spans.append(span)
+                        start = position - extent.start
+                        request.spans.append(span := _Span(extent, start, start, [], gap))
+                        run.parts.append(span)
                     length = min(left, room)
                     if length < left and isinstance(target, memoryview):
                         span.pieces.append((length, target[:length]))
                         target = target[length:]
                     else:
                         span.pieces.append((length, target))
-                    span.length += length
+                    span.end += length
                     position += length
                     left -= length
                     room -= length if divisible else length + _ALIGNMENT
@@ -219,20 +223,21 @@ class RangeReader:
                     continue
                 if target is not None:
                     used += -used % _ALIGNMENT
-                    deliveries.append((target, scratch[used : used + length]))
+                    deliveries.append((target, used, used + length))
                 buffers.append(scratch[used : used + length])
                 used += length
         try:
             self._store.read_into(request.file, request.offset, buffers)
         except CheckpointCorruptError as error:
-            keys = dict.fromkeys(repr(span.key) for span in request.spans)
+            keys = dict.fromkeys(repr(span.extent.key) for span in request.spans)
             raise CheckpointCorruptError(f"{error}; it holds {abridge(keys)}") from error
-        # Threads that trade the GIL for every small piece are slower than one, so they take turns.
-        with self._turn if len(buffers) > _MANY_BUFFERS else nullcontext():
-            if self._verify:
+        are_short = sum(map(len, buffers)) < len(buffers) * _SHORT_BYTES
+        if self._verify and not are_short:
+            _checksum_spans(request.spans, buffers)
+        with self._turn if are_short or self._scratch.is_quick else ALONE:
+            if self._verify and are_short:
                 _checksum_spans(request.spans, buffers)
-            for deliver, data in deliveries:
-                deliver(data)
+            self._scratch.empty(scratch, deliveries)
 
 
 def _start(slab: Slab) -> int:
@@ -248,9 +253,9 @@ def _checksum_spans(spans: Iterable[_Span], buffers: Sequence[memoryview]) -> No
             span.crc = crc32(buffer, span.crc)
 
 
-def _is_intact(run: _Run) -> bool:
+def _is_intact(run: _Span) -> bool:
     crcs, block = run.extent.crcs, run.extent.block_size
     crc = crcs[run.start // block - 1] if run.start else 0
-    for span in run.spans:
-        crc = crc32_combine(crc, span.crc, span.length)
+    for span in run.parts or (run,):
+        crc = crc32_combine(crc, span.crc, span.end - span.start) if crc else span.crc
     return crc == crcs[(run.end - 1) // block]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ class Header:
             check_fields(fields, {METADATA: dict | None})
             about = fields.pop(METADATA, None) or {}
             check_fields(about, {str: str}, METADATA)
-            check_fields(fields, {str: {"dtype": str, "data_offsets": (int, int)}})
+            check_fields(fields, {str: {"dtype": str, "shape": [int], "data_offsets": (int, int)}})
             self.metadata = {k: v for k, v in about.items() if k not in ABOUT_THE_FILE}
             sharding = parse_json(about[_SHARDING]) if _SHARDING in about else None
             check_fields(sharding or {}, {str: {"saved_offsets": list}})
@@ -90,19 +91,29 @@ class Header:
         return self.entries
 
     def _entry(self, key: str, fields: Any, offsets: Any, data_start: int) -> Entry:
-        stated, shape = fields["dtype"], checked_shape(fields["shape"])
-        if stated not in DTYPES:
+        if (stated := fields["dtype"]) not in DTYPES:
             raise CheckpointingException(
                 f"{key!r} in {self._path} has the dtype {stated!r:.40}, which torch lacks"
             )
-        if stated == PACKED:
-            if not shape or shape[-1] % 2:
-                raise ValueError(f"the last axis of {key!r} does not hold whole bytes")
-            shape = (*shape[:-1], shape[-1] // 2)
+        box, nbytes = _form(stated, *fields["shape"])
+        if nbytes is None:
+            raise ValueError(f"the last axis of {key!r} does not hold whole bytes")
         begin, end = fields["data_offsets"]
-        if end - begin != prod(shape) * dtype_named(DTYPES[stated]).itemsize:
-            raise ValueError(f"the bytes of {key!r} do not fit its shape {shape}")
-        box = Box.whole(shape) if offsets is None else Box(checked_numbers(offsets), shape)
-        if len(box.offsets) != len(shape):
-            raise ValueError(f"the offsets of {key!r} do not fit its shape {shape}")
-        return Entry(DTYPES[stated], box, Blob(self.name, data_start + begin, end - begin))
+        if end - begin != nbytes:
+            raise ValueError(f"the bytes of {key!r} do not fit its shape {box.sizes}")
+        if offsets is not None:
+            box = Box(checked_numbers(offsets), box.sizes)
+            if len(box.offsets) != len(box.sizes):
+                raise ValueError(f"the offsets of {key!r} do not fit its shape {box.sizes}")
+        return Entry(DTYPES[stated], box, Blob(self.name, data_start + begin, nbytes))
+
+
+@lru_cache(maxsize=4096)
+def _form(stated: str, *sizes: int) -> tuple[Box, int | None]:
+    """The box of such a tensor and its bytes, which most tensors share with many others."""
+    shape = checked_shape(sizes)
+    if stated == PACKED:
+        if not shape or shape[-1] % 2:
+            return Box.whole(shape), None
+        shape = (*shape[:-1], shape[-1] // 2)
+    return Box.whole(shape), prod(shape) * dtype_named(DTYPES[stated]).itemsize

@@ -10,7 +10,7 @@ from typing import Any
 from dist_ckpt.errors import CheckpointCorruptError, parsing
 from dist_ckpt.geometry import Box
 from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.plugins.blobs import BlobReader
+from dist_ckpt.plugins.blobs import Blob, BlobReader
 from dist_ckpt.plugins.reading import ForeignReader, ReadJob
 from dist_ckpt.plugins.views import View
 from dist_ckpt.runtime import runtime
@@ -63,13 +63,15 @@ class SafetensorsReader(ForeignReader):
             with parsing(store.path()):
                 tensors = {key: _whole(key, held) for key, held in parts.items()}
             # Of replicas, one is enough.
-            self._chunks = {
-                key: list(
-                    {entry.box: entry for entry in reversed(held) if entry.blob.size}.values()
-                )
+            self._chunks: dict[str, dict[Box, Blob]] = {
+                key: {entry.box: entry.blob for entry in reversed(held) if entry.blob.size}
                 for key, held in parts.items()
             }
-            self._boxes = {key: [entry.box for entry in held] for key, held in self._chunks.items()}
+            same: dict[tuple[Box, ...], tuple[Box, ...]] = {}  # Spares the matching comparisons.
+            self._boxes = {
+                key: same.setdefault(boxes := tuple(held), boxes)
+                for key, held in self._chunks.items()
+            }
         super().__init__(tensors, ())
 
     def files(self) -> Mapping[str, int]:
@@ -79,8 +81,8 @@ class SafetensorsReader(ForeignReader):
         return self._boxes[key]
 
     def read(self, job: ReadJob) -> None:
-        chunks = self._chunks
-        self._blobs.read(((chunks[r.key][r.chunk_index].blob, View(), r) for r in job.tensors), job)
+        chunks, view = self._chunks, View()
+        self._blobs.read(((chunks[read.key][read.chunk], view, read) for read in job.tensors), job)
 
     def read_common(self, decoder: Decoder) -> dict[Any, Any]:
         return {CONTENT_METADATA: dict(self._metadata)} if self._metadata else {}
@@ -91,6 +93,8 @@ class SafetensorsReader(ForeignReader):
 
 def _whole(key: str, parts: Sequence[Entry]) -> TensorInfo:
     """The smallest tensor that holds all parts."""
+    if len(parts) == 1 and not any((box := parts[0].box).offsets):
+        return TensorInfo(parts[0].dtype, box.sizes)
     if len({(part.dtype, len(part.box.sizes)) for part in parts}) > 1:
         raise ValueError(f"its files disagree on the dtype or the axes of {key!r}")
     # An empty shard's offset may lie beyond the end, so it counts only if all are empty.

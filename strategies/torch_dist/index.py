@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ _FILE = struct.Struct("<I")
 _ROW = np.dtype([("key", "<i4"), ("chunk", "<i4"), ("data_start", "<i4"), ("length", "<i8")])
 _FIELDS = {
     "files": [(str, int, int, int, int)],
-    "tensors": [(str, str, list, int, int, int)],
+    "tensors": [(str, str, [int], int, int, int)],
     "objects": [(str, int)],
     "inline": bool,
 }
@@ -162,10 +163,9 @@ class Index:
             raise ValueError("its pages do not have the stated length")
         self.tensors: dict[str, TensorInfo] = {}
         self._lists: dict[str, tuple[int, int, int, int]] = {}
-        shapes: dict[Shape, Shape] = {}
+        info = cache(lambda dtype, *shape: TensorInfo(dtype, checked_shape(shape)))
         for number, (key, dtype, shape, count, boxes, files) in enumerate(contents["tensors"]):
-            shape = checked_shape(shape)
-            self.tensors[key] = TensorInfo(dtype, shapes.setdefault(shape, shape))
+            self.tensors[key] = info(dtype, *shape)
             self._lists[key] = number, count, boxes, files
             if max(boxes + 16 * len(shape) * count, files + 4 * count) > len(self._table):
                 raise ValueError(f"the chunks of {key!r} lie outside its table")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Sequence
 
 from dist_ckpt.plugins.toolkit import (
@@ -92,9 +93,10 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
             for prefix, group in groups.items()
             for number, part in enumerate(_divide(group, count))
         ]
+        turn = threading.Lock()
         return reused.files + run_parallel(
             lambda file: write_data_file(
-                job.store, *file, self.per_thread_copy_ahead, job.flat_cells
+                job.store, *file, self.per_thread_copy_ahead, job.flat_cells, turn
             ),
             files,
             threads,

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.plugins.toolkit import Bytes, Chunk, FileWriter, Shape, Store, TensorChunk, in_turn
+from dist_ckpt.plugins.toolkit import (
+    ALONE,
+    Bytes,
+    Chunk,
+    FileWriter,
+    Shape,
+    Store,
+    TensorChunk,
+    Turn,
+    in_turn,
+)
 
 from .flattening import flatten
 from .framing import Frame, frame_for
@@ -16,8 +26,10 @@ from .receipts import DataFile, Item, block_size
 
 # Written while the checksum's pass has it in the CPU's cache.
 _BATCH_BYTES = 1 << 20
-# Copying a staged piece this small is cheaper than a system call of its own.
-_SMALL_PIECE_BYTES = 64 << 10
+# A GPU's slab goes in one call: more calls on many threads cost more than the cache gains.
+_STAGED_BATCH_BYTES = 8 << 20
+# The checksum of a shorter block takes less time than passing the GIL on.
+_LONG_BLOCK_BYTES = 256 << 10
 _ROUGH_FRAME_BYTES = 1 << 10
 
 
@@ -27,28 +39,25 @@ def write_data_file(
     chunks: Sequence[Chunk],
     copy_ahead: int,
     flat_cells: Mapping[str, Shape],
+    turn: Turn,
 ) -> DataFile:
     items, cells = [], {}
     size_hint = sum(chunk.nbytes for chunk in chunks) + _ROUGH_FRAME_BYTES * len(chunks)
-    with store.create(name, size_hint) as file, closing(in_turn(chunks, copy_ahead)) as turns:
-        stream = _ItemStream(file)
-        for chunk, pieces in turns:
-            if isinstance(chunk, TensorChunk):
-                if cell := flat_cells.get(chunk.key):
-                    cells[chunk.key] = cell
-                frame = frame_of(chunk, flat_cells)
-                stream.begin_item(frame.length)
-                stream.append(frame.head)
-                _append_chunk(stream, chunk, pieces, copy_ahead)
-                stream.append(frame.tail(stream.crc))
-                item = Item(chunk.key, chunk.box, frame.length, len(frame.head))
-            else:
-                stream.begin_item(chunk.nbytes)
-                _append_chunk(stream, chunk, pieces, copy_ahead)
-                item = Item(chunk.key, None, chunk.nbytes, 0)
-            stream.end_item()
-            items.append(item)
-        stream.flush()
+    with store.create(name, size_hint) as file:
+        stream = _ItemStream(file, turn)
+        with closing(in_turn(chunks, copy_ahead, turn, stream.flush)) as turns:
+            for chunk, pieces in turns:
+                if isinstance(chunk, TensorChunk):
+                    if cell := flat_cells.get(chunk.key):
+                        cells[chunk.key] = cell
+                    frame = frame_of(chunk, flat_cells)
+                    items.append(Item(chunk.key, chunk.box, frame.length, len(frame.head)))
+                else:
+                    frame = None
+                    items.append(Item(chunk.key, None, chunk.nbytes, 0))
+                for piece in pieces:
+                    stream.append(chunk, frame, piece)
+            stream.flush()
     return DataFile.of(name, items, stream.crcs.tobytes(), cells)
 
 
@@ -58,63 +67,54 @@ def frame_of(chunk: TensorChunk, flat_cells: Mapping[str, Shape]) -> Frame:
 
 
 class _ItemStream:
-    """Batches buffers for vectored writes, and notes the running CRC at each block's end."""
+    """Batches pieces for vectored writes. It frames them, and notes the CRC at each block's end."""
 
-    def __init__(self, file: FileWriter) -> None:
-        self.position = 0
-        self.crc = 0
+    def __init__(self, file: FileWriter, turn: Turn) -> None:
         self.crcs = array("I")
-        self._file = file
-        self._batch: list[Bytes] = []
+        self._file, self._turn = file, turn
+        self._batch: list[tuple[int, Frame | None, Bytes]] = []  # Each with its chunk's length.
+        self._batch_bytes = 0
         self._stable = True
-        self._flushed = 0
-        self._block = self._room = 0
+        # Of the item that is being written: the bytes left of its chunk, and of its block.
+        self._left = self._room = self._block = self._crc = 0
 
-    def begin_item(self, length: int) -> None:
-        self.crc = 0
-        self._block = self._room = block_size(length)
-
-    def end_item(self) -> None:
-        self.crcs.append(self.crc)
-
-    def append(self, data: Bytes) -> None:
-        while len(data) > (step := min(self._room, _BATCH_BYTES)):
-            data = memoryview(data)
-            self._add(data[:step])
-            data = data[step:]
-            if not self._room:
-                self.crcs.append(self.crc)
-                self._room = self._block
-        self._add(data)
-
-    def append_staged(self, data: Bytes) -> None:
-        """Its memory may be reused once this returns."""
-        self._stable = False
-        self.append(data)
-        self.flush()
-        self._stable = True
+    def append(self, chunk: Chunk, frame: Frame | None, data: Bytes) -> None:
+        if len(data) > _BATCH_BYTES:
+            for start in range(0, len(data), _BATCH_BYTES):
+                self.append(chunk, frame, memoryview(data)[start : start + _BATCH_BYTES])
+        elif data:
+            self._batch.append((chunk.nbytes, frame, data))
+            self._batch_bytes += len(data)
+            self._stable = self._stable and not chunk.is_staged
+            if self._batch_bytes >= (_BATCH_BYTES if self._stable else _STAGED_BATCH_BYTES):
+                self.flush()
 
     def flush(self) -> None:
-        self._file.write(self._batch, stable=self._stable)
-        self._batch, self._flushed = [], self.position
+        if not self._batch:
+            return
+        buffers: list[Bytes] = []
+        is_short = block_size(max(nbytes for nbytes, _, _ in self._batch)) < _LONG_BLOCK_BYTES
+        with self._turn if is_short else ALONE:
+            for nbytes, frame, piece in self._batch:
+                if not self._left:
+                    self._left, self._crc = nbytes, 0
+                    self._block = self._room = frame.block if frame else block_size(nbytes)
+                    if frame:
+                        buffers.append(self._summed(frame.head))
+                buffers.append(self._summed(piece))
+                self._left -= len(piece)
+                if not self._left:
+                    if frame:
+                        buffers.append(self._summed(frame.tail(self._crc)))
+                    self.crcs.append(self._crc)
+        self._file.write(buffers, stable=self._stable)
+        self._batch, self._batch_bytes, self._stable = [], 0, True
 
-    def _add(self, data: Bytes) -> None:
-        self.crc = crc32(data, self.crc)
-        self._batch.append(data)
-        self._room -= len(data)
-        self.position += len(data)
-        if self.position - self._flushed >= _BATCH_BYTES:
-            self.flush()
-
-
-def _append_chunk(
-    stream: _ItemStream, chunk: Chunk, pieces: Iterable[Bytes], copy_ahead: int
-) -> None:
-    is_staged = chunk.is_staged
-    for piece in pieces:
-        if not is_staged:
-            stream.append(piece)
-        elif chunk.nbytes <= min(_SMALL_PIECE_BYTES, copy_ahead):
-            stream.append(bytes(piece))
-        else:
-            stream.append_staged(piece)
+    def _summed(self, data: Bytes) -> Bytes:
+        crc, room, rest = self._crc, self._room, data
+        while len(rest) > room:
+            rest = memoryview(rest)
+            self.crcs.append(crc := crc32(rest[:room], crc))
+            rest, room = rest[room:], self._block
+        self._crc, self._room = crc32(rest, crc), room - len(rest)
+        return data

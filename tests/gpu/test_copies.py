@@ -223,7 +223,7 @@ def test_slabs_and_clones_keep_to_their_budgets(stand_in, path):
     assert max(stand_in.peak.values()) <= 3 * MIB
     with FileSystemAsyncWriter(persistent=False) as writer, stand_in.slow():
         writer.save(state, path, device_memory_budget=5 * MIB)
-    assert 4 * MIB <= stand_in.peak["device"] <= 6 * MIB  # With the scratch of one batch.
+    assert 4 * MIB <= stand_in.peak["device"] <= 7 * MIB  # With the scratch of two batches.
     assert stand_in.used == {"device": 0, "pinned": 0}
 
 

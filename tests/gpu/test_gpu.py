@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 import dist_ckpt
 from dist_ckpt import AsyncCallsQueue, AsyncRequest, FileSystemAsyncWriter, PerRank, RandomState
+from dist_ckpt.device import pinning
+from dist_ckpt.runtime import runtime
 from dist_ckpt.testing.samples import same_bits, slabs, values
 from tests.support.async_support import append, buffers, lines, workers
 from tests.support.helpers import data_files, flip, warnings_of, whole
@@ -88,6 +90,49 @@ def test_resharding_into_views_and_other_dtypes(path, budget):
             target = torch.zeros_like(stored, dtype=dtype)
             dist_ckpt.load({"w": slabs("w", target, axis, [3, 900])}, path, memory_budget=budget)
             assert torch.equal(target, stored.to(dtype))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2, torch.uint16]
+)
+def test_every_pattern_of_bits_survives_crossing_with_others(path, dtype):
+    bits = torch.arange(1 << 16, device=DEVICE).to(torch.int16)
+    saved = {"up": bits.view(dtype), "down": bits.flip(0).view(dtype)}
+    dist_ckpt.save(state_of(saved), path / "now")
+    with FileSystemAsyncWriter() as writer:
+        writer.save(state_of(saved), path / "later", device_memory_budget=1 << 20)
+    for name in ("now", "later"):
+        targets = {key: torch.zeros_like(bits).view(dtype) for key in saved}
+        dist_ckpt.load(state_of(targets), path / name)
+        assert all(same_bits(targets[key], saved[key]) for key in saved)
+
+
+def test_a_failure_to_pin_leaves_no_error_for_the_trainer(path, monkeypatch, caplog):
+    monkeypatch.setattr(pinning, "_FOR_ALL_DEVICES", 1 << 20)  # CUDA itself refuses this flag.
+    runtime.part(pinning._Warned).clear()
+    with FileSystemAsyncWriter() as writer:
+        for step in (1, 2):
+            writer.save(state_of(tensors(step)), path, overlap_staging=True).wait_staged()
+            assert torch.ones(3, device=DEVICE).sum().item() == 3
+            writer.wait()
+            assert holds(dist_ckpt.load_plain_tensors(path), step)
+    assert ["cannot be pinned" in record.message for record in caplog.records] == [True]
+
+
+def test_a_full_device_only_slows_the_copies(path):
+    live, targets = tensors(1), tensors(2)
+    del live["transposed"], live["every other"]  # Making these dense takes device memory.
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        dist_ckpt.save(state_of(live), path / "now")
+        with FileSystemAsyncWriter() as writer:
+            writer.save(state_of(live), path / "later", device_memory_budget=1 << 30)
+        for name in ("now", "later"):
+            dist_ckpt.load(state_of({key: targets[key].zero_() for key in live}), path / name)
+            assert all(same_bits(targets[key], live[key]) for key in live)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_damage_is_found_on_the_way_to_the_device(path):

@@ -49,7 +49,7 @@ class Numbers(torch.utils.data.IterableDataset):
 class Trainer:
     """Uses torchtitan's components as its own trainer does, which needs a GPU."""
 
-    def __init__(self, folder, seed, replicas=1, **config):
+    def __init__(self, folder, seed, replicas=1, device="cpu", **config):
         from torchtitan.components import checkpointer, dataloader, optimizer
         from torchtitan.protocols.state_dict_adapter import StateDictAdapter
 
@@ -63,8 +63,8 @@ class Trainer:
         torch.manual_seed(seed)
         rank, size = dist.get_rank(), dist.get_world_size()
         layers = torch.nn.Embedding(11, 6), torch.nn.Linear(6, 9), torch.nn.Linear(9, 11)
-        self.model = torch.nn.Sequential(*layers)
-        mesh = init_device_mesh("cpu", (replicas, size // replicas), mesh_dim_names=("dp", "fsdp"))
+        self.model, self.device = torch.nn.Sequential(*layers), device
+        mesh = init_device_mesh(device, (replicas, size // replicas), mesh_dim_names=("dp", "fsdp"))
         for module in (*layers, self.model):
             fully_shard(module, mesh=mesh if replicas > 1 else mesh["fsdp"])
         adamw = optimizer.default_adamw(lr=0.1)
@@ -90,7 +90,7 @@ class Trainer:
         states, batches = {}, iter(self.loader)
         for step in range(self.progress.state["step"] + 1, until_step + 1):
             self.optimizers.zero_grad()
-            self.model(next(batches)).square().mean().backward()
+            self.model(next(batches).to(self.device)).square().mean().backward()
             self.manager.maybe_wait_for_staging()
             self.optimizers.step()
             self.schedulers.step()

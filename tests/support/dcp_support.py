@@ -45,7 +45,7 @@ def frozen(value):
     if isinstance(value, DTensor):
         return frozen(value.full_tensor())
     if isinstance(value, torch.Tensor):
-        data = value.detach().contiguous().reshape(-1).clone().view(torch.uint8)
+        data = value.detach().cpu().contiguous().reshape(-1).clone().view(torch.uint8)
         return str(value.dtype), tuple(value.shape), data.numpy().tobytes()
     if isinstance(value, np.ndarray):
         return str(value.dtype), value.shape, value.tobytes()

@@ -85,20 +85,22 @@ class Model(pl.LightningModule):
     test_dataloader = val_dataloader
 
 
-def trainer_for(kind, epochs, *callbacks, is_stock=False, plugins=(), settings=None, **io_options):
+def trainer_for(
+    kind, epochs, *callbacks, is_stock=False, plugins=(), settings=None, device="cpu", **io_options
+):
     """`kind` is "single", "ddp", "tp", "fsdp", or for Lightning's own "fsdp to file"."""
     size, source = 1 if kind == "single" else dist.get_world_size(), stock if is_stock else ours
     plugins = list(plugins)
     if not is_stock:
         plugins.append(ours.DistCheckpointIO(**{"persistent": False, "timeout": 60} | io_options))
     if kind == "single":
-        strategy = source.SingleDeviceStrategy()
+        strategy = source.SingleDeviceStrategy(device if device == "cpu" else f"{device}:0")
     else:
         plugins.append(RunningRanks())
         shape = (1, size) if kind == "tp" else (size, 1, kind == "fsdp")
         strategy = source.DDPStrategy() if kind == "ddp" else source.ModelParallelStrategy(*shape)
     return pl.Trainer(
-        accelerator="cpu",
+        accelerator=device,
         devices=size,
         strategy=strategy,
         plugins=plugins,

@@ -123,12 +123,17 @@ def pretend_cuda():
 
 def use_cpu_optimizer():
     """After Megatron can be imported."""
-    from megatron.core import optimizer
-    from megatron.core.optimizer import distrib_optimizer
     from megatron.core.tensor_parallel import random
 
     random._get_cuda_rng_state = torch.cuda.get_rng_state
     random._set_cuda_rng_state = torch.cuda.set_rng_state
+    use_group_step_adam()
+
+
+def use_group_step_adam():
+    from megatron.core import optimizer
+    from megatron.core.optimizer import distrib_optimizer
+
     optimizer.Adam = distrib_optimizer.Adam = GroupStepAdam
     optimizer.USING_PYTORCH_OPTIMIZER = False
     distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_TE_OPTIMIZER = True

@@ -31,7 +31,7 @@ def blank(shape, dtype=torch.float32):
 
 
 def raw_bytes(tensor):
-    flat = tensor.detach().contiguous().reshape(-1)
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
     return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
@@ -66,9 +66,9 @@ def _import_megatron(rank, on_cpu):
 class MegatronRanks(Ranks):
     """A world of its own, so that Megatron's imports and shims reach no other test."""
 
-    def __init__(self, size, on_cpu=True, start=None):
+    def __init__(self, size, on_cpu=True, start=None, backend="gloo"):
         """`start` is another function that imports Megatron, with its arguments."""
-        super().__init__(size)
+        super().__init__(size, backend=backend)
         try:
             self.run(*start or (_import_megatron, on_cpu))
         except BaseException:
