@@ -136,6 +136,7 @@ class GuardedStore(ChildStore):
         if self._folder or (parent := self._store.parent()) is None:
             return None
         name = url_above(self.path())[1]
+        parent.take_tuning(self._store)
         folder = GuardedStore(parent.supervised_by(self._guard), self._guard, "")
         return None if name in ("", "..") else (folder, name)
 

@@ -210,33 +210,20 @@ class RangeReader:
             self._fetch_through(scratch, request)
 
     def _fetch_through(self, scratch: memoryview, request: _Request) -> None:
-        used = 0
-        buffers: list[memoryview] = []
-        deliveries = []
-        for span in request.spans:
-            if span.gap:
-                buffers.append(scratch[used : used + span.gap])
-                used += span.gap
-            for length, target in span.pieces:
-                if isinstance(target, memoryview):
-                    buffers.append(target)
-                    continue
-                if target is not None:
-                    used += -used % _ALIGNMENT
-                    deliveries.append((target, used, used + length))
-                buffers.append(scratch[used : used + length])
-                used += length
+        buffers, deliveries, whole = _lay_out(request.spans, scratch)
         try:
             self._store.read_into(request.file, request.offset, buffers)
         except CheckpointCorruptError as error:
             keys = dict.fromkeys(repr(span.extent.key) for span in request.spans)
             raise CheckpointCorruptError(f"{error}; it holds {abridge(keys)}") from error
+        if self._verify and len(whole) > 1:
+            _checksum_together(whole, scratch)
         are_short = sum(map(len, buffers)) < len(buffers) * _SHORT_BYTES
         if self._verify and not are_short:
-            _checksum_spans(request.spans, buffers)
+            _checksum_each(request.spans, buffers)
         with self._turn if are_short or self._scratch.is_quick else ALONE:
             if self._verify and are_short:
-                _checksum_spans(request.spans, buffers)
+                _checksum_each(request.spans, buffers)
             self._scratch.empty(scratch, deliveries)
 
 
@@ -244,13 +231,59 @@ def _start(slab: Slab) -> int:
     return slab.start
 
 
-def _checksum_spans(spans: Iterable[_Span], buffers: Sequence[memoryview]) -> None:
+def _lay_out(
+    spans: Iterable[_Span], scratch: memoryview
+) -> tuple[list[memoryview], list[Delivery], list[tuple[_Span, int]]]:
+    """Also returns the whole extents that lie in `scratch` in one piece, with their starts."""
+    used = 0
+    buffers: list[memoryview] = []
+    deliveries: list[Delivery] = []
+    whole = []
+    for span in spans:
+        if span.gap:
+            buffers.append(scratch[used : used + span.gap])
+            used += span.gap
+        pieces, is_joined = span.pieces, True
+        if len(pieces) > 1 and pieces[0][1] is None and callable(pieces[1][1]):
+            used += -(used + pieces[0][0]) % _ALIGNMENT  # Before a header, and not after it.
+        start = used
+        for length, target in pieces:
+            if isinstance(target, memoryview):
+                buffers.append(target)
+                is_joined = False
+                continue
+            if target is not None:
+                used += -used % _ALIGNMENT
+                deliveries.append((target, used, used + length))
+            buffers.append(scratch[used : used + length])
+            used += length
+        is_joined = is_joined and used - start == span.end - span.start
+        if is_joined and used - start == span.extent.length and span.extent.crcs:
+            whole.append((span, start))
+    return buffers, deliveries, whole
+
+
+def _checksum_together(whole: Sequence[tuple[_Span, int]], scratch: memoryview) -> None:
+    """One pass in place of one for each. After a mismatch, those tell which is damaged."""
+    expected = 0
+    first = end = whole[0][1]
+    for span, start in whole:
+        expected = crc32(scratch[end:start], expected)
+        expected = crc32_combine(expected, span.extent.crcs[-1], span.extent.length)
+        end = start + span.extent.length
+    if crc32(scratch[first:end]) == expected:
+        for span, _ in whole:
+            span.crc = span.extent.crcs[-1]
+
+
+def _checksum_each(spans: Iterable[_Span], buffers: Sequence[memoryview]) -> None:
     end = 0
     for span in spans:
         first = end + bool(span.gap)
         end = first + len(span.pieces)
-        for buffer in buffers[first:end]:
-            span.crc = crc32(buffer, span.crc)
+        if not span.crc and span.extent.crcs:
+            for buffer in buffers[first:end]:
+                span.crc = crc32(buffer, span.crc)
 
 
 def _is_intact(run: _Span) -> bool:

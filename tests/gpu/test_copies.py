@@ -1,6 +1,7 @@
 """The CUDA copies: on a stand-in whose copies finish late, and on a real GPU if there is one."""
 
 import logging
+import os
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 import dist_ckpt
 from dist_ckpt import CheckpointManager, FileSystemAsyncWriter
 from dist_ckpt.device import offload, pinning
+from dist_ckpt.distributed import host
 from dist_ckpt.runtime import runtime
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from dist_ckpt.testing.samples import same_bits, slabs, values
@@ -113,6 +115,38 @@ def test_a_load_that_fails_leaves_no_copy_under_way(stand_in, path):
     with pytest.raises(dist_ckpt.CheckpointCorruptError, match="'large'"):
         dist_ckpt.load(state_of(tensors(2, stand_in.put)), path)
     assert not any(stream.queue for stream in stand_in._streams)
+
+
+def test_damage_among_small_tensors_is_named_by_its_key(gpu, path):
+    saved = {f"t{n}": values(f"t{n}", (n + 50,), torch.uint8) for n in range(9)}
+    dist_ckpt.save(state_of(saved), path, TorchDistSaveShardedStrategy(thread_count=1))
+    [file], targets = data_files(path), {key: gpu.put(own * 0) for key, own in saved.items()}
+    for key, tensor in saved.items():
+        start = file.read_bytes().index(tensor.numpy().tobytes())
+        for position in (start - 1, start, start + len(tensor)):  # Its frame counts too.
+            flip(file, position)
+            with pytest.raises(dist_ckpt.CheckpointCorruptError, match=f"for '{key}' in [^,]*: "):
+                dist_ckpt.load(state_of(targets), path)
+            flip(file, position)
+    dist_ckpt.load(state_of(targets), path)
+    assert all(same_bits(gpu.get(targets[key]), saved[key]) for key in saved)
+
+
+def test_a_lone_file_is_read_on_all_of_the_ranks_cores(tmp_path, monkeypatch):
+    save_file({"w": (saved := torch.randn(4, MIB))}, file := tmp_path / "model.safetensors")
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    all_four, read = threading.Barrier(4, timeout=20), os.preadv
+
+    def preadv(descriptor, buffers, offset):
+        if len(buffers[0]) == 2 * MIB:
+            all_four.wait()
+        return read(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    loaded, _ = warnings_of(dist_ckpt.load, state_of({"w": torch.zeros(4, MIB)}), file)
+    assert torch.equal(loaded["w"], saved)
 
 
 @pytest.mark.parametrize("wrap", [state_of, dict])

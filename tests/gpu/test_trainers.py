@@ -67,8 +67,8 @@ def fit_lightning(rank, folder):
     from tests.support.lightning_support import assert_same, fit, state_of
 
     for kind in ("single", "ddp", "fsdp"):
-        control = state_of(fit(kind, 4, is_stock=True, device=DEVICE))
-        assert control["up.weight"].device.type == DEVICE
+        control = state_of(trainer := fit(kind, 4, is_stock=True, device=DEVICE))
+        assert trainer.strategy.root_device.type == DEVICE
         for asynchronous in (False, True):
             last = ModelCheckpoint(folder / f"{kind}{asynchronous}", save_top_k=0, save_last=True)
             fit(kind, 2, last, device=DEVICE, asynchronous=asynchronous)
@@ -82,6 +82,7 @@ def test_lightning_goes_on_as_if_it_had_not_stopped(rank, tmp_path):
 
 
 def train_transformers(rank, folder, mode):
+    os.environ["USE_HUB_KERNELS"] = "0"  # With a GPU, transformers would download some.
     from tests.support.pretrained import differing, tiny
     from tests.support.trainers import run
 
@@ -106,6 +107,7 @@ def test_the_trainer_of_transformers_does_too(rank, tmp_path, mode):
 
 
 def move_pretrained(rank, folder):
+    os.environ["USE_HUB_KERNELS"] = "0"
     from dist_ckpt.huggingface import load_pretrained, save_pretrained
     from tests.support.pretrained import TOKENS, differing, on_meta, opened, tiny, weights
 
