@@ -88,8 +88,9 @@ def _slabs(reads: Sequence[TensorRead], item: StoredItem, limit: int, verify: bo
     extent, data_start = item
     slabs = [slab for read in reads for slab in read.slabs(data_start, limit)]
     # The zip's directory can lie in a block of its own, which DCP would trust.
-    if verify and extent.length > extent.block_size:
+    if verify and extent.length > (block := extent.block_size):
         end = data_start + reads[0].chunk.volume * reads[0].dtype.itemsize
-        if any(slab.start + slab.length == end for slab in slabs):
+        is_apart = (end - 1) // block != (extent.length - 1) // block
+        if is_apart and any(slab.start + slab.length == end for slab in slabs):
             slabs.append(Slab(extent.length - 1, 1, memoryview(bytearray(1))))
     return slabs

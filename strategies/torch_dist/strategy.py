@@ -27,11 +27,12 @@ from .dcp_pickle import encode_dcp_metadata
 from .index import write_index
 from .receipts import DataFile, Item, ItemTable
 from .reuse import Reused, file_count, reuse_files
-from .writer import write_data_file
+from .writer import SHORT_BLOCKS_UP_TO, write_data_file
 
 BACKEND, VERSION = "torch_dist", 1
 
 _BYTES_FOR_A_THREAD = 64 << 20
+_THREADS_FOR_SHORT_BLOCKS = 6  # More only wait for each other.
 
 
 class TorchDistSaveShardedStrategy(SaveShardedStrategy):
@@ -168,8 +169,10 @@ def item_table(summary: SaveSummary) -> ItemTable:
 
 def _threads_for(chunks: Sequence[Chunk], store: Store) -> int:
     """Each makes a file, of which a large job has thousands, so a small share takes only two."""
-    worthwhile = sum(chunk.nbytes for chunk in chunks) // _BYTES_FOR_A_THREAD
-    return min(store.file_streams, max(2, worthwhile))
+    sizes = [chunk.nbytes for chunk in chunks]
+    long = sum(size for size in sizes if size > SHORT_BLOCKS_UP_TO)
+    short = min(sum(sizes) - long, _THREADS_FOR_SHORT_BLOCKS * _BYTES_FOR_A_THREAD)
+    return min(store.file_streams, max(2, (long + short) // _BYTES_FOR_A_THREAD))
 
 
 def _divide(chunks: Sequence[Chunk], count: int) -> list[list[Chunk]]:

@@ -28,8 +28,8 @@ from .receipts import DataFile, Item, block_size
 _BATCH_BYTES = 1 << 20
 # A GPU's slab goes in one call: more calls on many threads cost more than the cache gains.
 _STAGED_BATCH_BYTES = 8 << 20
-# The checksum of a shorter block takes less time than passing the GIL on.
-_LONG_BLOCK_BYTES = 256 << 10
+# A chunk up to this size has blocks whose checksums take less time than passing the GIL on.
+SHORT_BLOCKS_UP_TO = 16 << 20
 _ROUGH_FRAME_BYTES = 1 << 10
 
 
@@ -93,7 +93,8 @@ class _ItemStream:
         if not self._batch:
             return
         buffers: list[Bytes] = []
-        is_short = block_size(max(nbytes for nbytes, _, _ in self._batch)) < _LONG_BLOCK_BYTES
+        # Only a whole slab is worth the wait for a turn.
+        is_short = not self._stable and max(own[0] for own in self._batch) <= SHORT_BLOCKS_UP_TO
         with self._turn if is_short else ALONE:
             for nbytes, frame, piece in self._batch:
                 if not self._left:
