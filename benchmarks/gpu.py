@@ -110,9 +110,10 @@ def measure_training(root: Path, arguments: argparse.Namespace) -> None:
     state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-5)}
     batch = torch.randn(arguments.batch, width // 2, width, device=device)
 
-    def steps(reads_loss: bool, before: Callable[[], object] = bool) -> None:
-        before()
-        for _ in range(3):
+    def steps(reads_loss: bool, save: Callable[[], object] = bool, after: int = 0) -> None:
+        for done in range(3):
+            if done == after:
+                save()
             with torch.autocast(device, torch.bfloat16):
                 loss = model(batch).square().mean()
             if reads_loss:
@@ -126,7 +127,8 @@ def measure_training(root: Path, arguments: argparse.Namespace) -> None:
         "overlap_staging": {"overlap_staging": True},
     }
     options["device_memory_budget"] = {"device_memory_budget": 10 << 30}
-    print("\nTraining lost to a manager's save, in ms: the first, and the median of later ones")
+    print("\nTraining lost to a manager's save, in ms")
+    print(f"  {'':36}{'first':>8}{'idle GPU':>10}{'in loop':>10}{'a step':>8}")
     for name, option in options.items():
         for reads_loss in (False, True):
             train = partial(steps, reads_loss)
@@ -138,14 +140,15 @@ def measure_training(root: Path, arguments: argparse.Namespace) -> None:
                 early = [milliseconds(partial(train, partial(run.save, 1, state)), device)]
                 early += [milliseconds(train, device) for _ in range(8)]
                 lost = []
-                for step in range(2, 2 * arguments.rounds + 3, 2):
-                    save = partial(run.save, step, state)
-                    lost.append(milliseconds(partial(train, save), device) - calm)
+                for number in range(2 * arguments.rounds + 1):
+                    # After a step the GPU still has work queued, which hides our Python.
+                    work = partial(train, partial(run.save, 2 * number + 2, state), number % 2)
+                    lost.append(milliseconds(work, device) - calm)
                     run.wait()
             shutil.rmtree(root / name)
             first, loop = lost[0] + sum(early) - calm * len(early), ", loss.item()" * reads_loss
-            later = statistics.median(lost[1:])
-            print(f"  {name + loop:36}{first:8.0f}{later:8.0f}   of steps of {calm / 3:.0f}")
+            idle, busy = statistics.median(lost[2::2]), statistics.median(lost[1::2])
+            print(f"  {name + loop:36}{first:8.0f}{idle:10.0f}{busy:10.0f}{calm / 3:8.0f}")
 
 
 def main() -> None:
@@ -156,12 +159,17 @@ def main() -> None:
     )
     parser.add_argument("--shrink", type=int, default=1, help="divides the tensors' sizes")
     parser.add_argument("--rounds", type=int, default=3, help="rounds after one of warm-up")
-    parser.add_argument("--batch", type=int, default=9, help="sequences in a training step")
+    parser.add_argument("--batch", type=int, default=8, help="sequences in a training step")
+    parser.add_argument(
+        "--parts", nargs="+", choices=(parts := [*STATES, "training"]), default=parts
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
-        for title in STATES:
-            measure_state(title, Path(root), arguments)
-        measure_training(Path(root), arguments)
+        for part in arguments.parts:
+            if part in STATES:
+                measure_state(part, Path(root), arguments)
+            else:
+                measure_training(Path(root), arguments)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ class Offload:
             for earlier in list(runtime.part(_UnderWay)):  # Its clones count too.
                 earlier.join()
         rest = self._clone(loose, budget) if budget else loose
-        for device in {tensor.device for _, tensor in chain(loose, held)}:
+        one_each = {tensor.get_device(): tensor for _, tensor in chain(loose, held)}
+        for device in (tensor.device for tensor in one_each.values()):
             self._lanes[device] = deque([Lane(device), Lane(device)])
         for lane in self._all_lanes():
             lane.follow_caller()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -85,8 +85,8 @@ class LocalState:
         self._objects: dict[int, Encoded | StoredObject] = {}
 
         reachable: set[type] = set(PLAIN_TYPES)
-        for position, spec in enumerate(self.layout):
-            leaf = self._shards.leaf(position)
+        leaves = map(tree.leaves.__getitem__, self._shards.leaf_at)
+        for position, (spec, leaf) in enumerate(zip(self.layout, leaves, strict=True)):
             data = leaf.data
             if spec.dtype == OBJECT:
                 if type(data) is StoredObject:
@@ -139,8 +139,8 @@ class LocalState:
         by_leaf = [isinstance(own, torch.Tensor) and own.is_cuda for own in data]
         return bytes(map(by_leaf.__getitem__, self._shards.leaf_at))
 
-    def whole_data(self, position: int, box: Box) -> torch.Tensor | None:
-        return self._shards.whole_data(position, box)
+    def whole_data(self, assignments: Iterable[Assignment]) -> list[torch.Tensor | None]:
+        return self._shards.whole_data(assignments)
 
     def tensor_chunks(self, assignments: Sequence[Assignment]) -> list[TensorChunk]:
         with runtime.pausing_collector(self._shards.are_plain):

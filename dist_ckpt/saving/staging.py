@@ -159,8 +159,8 @@ class Snapshot:
         memory, base = self.buffer.memory, self.buffer.address
         use_threads = torch.get_num_threads() > 1
         left: list[Placed] = []
-        for (start, end), write in arrangement.spans.items():
-            data = local.whole_data(*write)
+        wholes = local.whole_data(arrangement.spans.values())
+        for ((start, end), write), data in zip(arrangement.spans.items(), wholes, strict=True):
             if data is not None and data.nbytes == end - start and type(data) in PLAIN_TYPES:
                 if data.is_cuda:
                     left.append((start, data))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -45,10 +45,13 @@ class LocalShards:
     def leaf(self, position: int) -> Any:
         return self.leaves[self.leaf_at[position]]
 
-    def whole_data(self, position: int, box: Box) -> torch.Tensor | None:
-        """The leaf's `data`, if it is just this box."""
-        is_whole = position not in self._flat_starts and box == self.layout[position].box
-        return self.leaves[self.leaf_at[position]].data if is_whole else None
+    def whole_data(self, boxes: Iterable[tuple[int, Box]]) -> list[torch.Tensor | None]:
+        """For each position and box, the leaf's `data` if it is just that box."""
+        leaves, leaf_at, layout, flat = self.leaves, self.leaf_at, self.layout, self._flat_starts
+        return [
+            leaves[leaf_at[at]].data if at not in flat and box == layout[at].box else None
+            for at, box in boxes
+        ]
 
     def memory(self, position: int, data: torch.Tensor, box: Box) -> ShardMemory:
         """The part of a leaf's `data` that holds the box at `position`."""
@@ -84,7 +87,7 @@ class LocalShards:
             self.flat_cells[key] = cell.sizes
         start = 0
         for form in forms:
-            spec = ShardSpec(key, *form)
+            spec = tuple.__new__(ShardSpec, (key, *form))  # Half the time of its constructor.
             if flat and spec.box:
                 self._flat_starts[len(self.layout)] = start
                 start += spec.box.volume
