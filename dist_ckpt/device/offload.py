@@ -64,6 +64,8 @@ class Offload:
         for device in (tensor.device for tensor in one_each.values()):
             self._lanes[device] = deque([Lane(device), Lane(device)])
         for lane in self._all_lanes():
+            if held:  # Later, its memory would have to wait for all that training has queued since.
+                lane.scratch(BATCH_BYTES)
             lane.follow_caller()
         try:
             self._download(rest)

@@ -1,7 +1,6 @@
 """The CUDA copies: on a stand-in whose copies finish late, and on a real GPU if there is one."""
 
 import logging
-import os
 import threading
 
 import pytest
@@ -11,7 +10,6 @@ from safetensors.torch import save_file
 import dist_ckpt
 from dist_ckpt import CheckpointManager, FileSystemAsyncWriter
 from dist_ckpt.device import offload, pinning
-from dist_ckpt.distributed import host
 from dist_ckpt.runtime import runtime
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from dist_ckpt.testing.samples import same_bits, slabs, values
@@ -132,23 +130,6 @@ def test_damage_among_small_tensors_is_named_by_its_key(gpu, path):
     assert all(same_bits(gpu.get(targets[key]), saved[key]) for key in saved)
 
 
-def test_a_lone_file_is_read_on_all_of_the_ranks_cores(tmp_path, monkeypatch):
-    save_file({"w": (saved := torch.randn(4, MIB))}, file := tmp_path / "model.safetensors")
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    all_four, read = threading.Barrier(4, timeout=20), os.preadv
-
-    def preadv(descriptor, buffers, offset):
-        if len(buffers[0]) == 2 * MIB:
-            all_four.wait()
-        return read(descriptor, buffers, offset)
-
-    monkeypatch.setattr(os, "preadv", preadv)
-    loaded, _ = warnings_of(dist_ckpt.load, state_of({"w": torch.zeros(4, MIB)}), file)
-    assert torch.equal(loaded["w"], saved)
-
-
 @pytest.mark.parametrize("wrap", [state_of, dict])
 @pytest.mark.parametrize(
     "options",
@@ -267,6 +248,16 @@ def test_a_copy_beside_training_is_paced(stand_in, path):
         writer.save(state, path, overlap_staging=True)
     assert stand_in.bus_copies >= 10
     assert stand_in.most_queued <= 3  # Waiting for the trainer, and one batch in two windows.
+
+
+@pytest.mark.parametrize("options", [{"overlap_staging": True}, {"device_memory_budget": 99 * MIB}])
+def test_it_does_not_wait_for_the_work_that_follows_the_save(stand_in, path, options):
+    live, done = tensors(1, stand_in.put), []
+    with FileSystemAsyncWriter(persistent=False) as writer, stand_in.slow():
+        writer.save(state_of(live), path, **options)
+        stand_in.later(lambda: done.append("the next forward pass"))
+    assert done == []
+    assert holds(dist_ckpt.load_plain_tensors(path), 1)
 
 
 @pytest.mark.parametrize("kind, limit", [("pinned", 0), ("pinned", 4 * MIB), ("device", 0)])

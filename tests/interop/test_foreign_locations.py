@@ -1,6 +1,8 @@
 """Locations that are files, or that lie a level above the checkpoint."""
 
+import os
 import shutil
+import threading
 from pathlib import Path
 
 import fsspec
@@ -10,9 +12,10 @@ from safetensors.torch import save_file
 
 import dist_ckpt
 from dist_ckpt import CheckpointExistsError, CheckpointNotFoundError
+from dist_ckpt.distributed import host
 from tests.interop.test_foreign_files import named, save_indexed
 from tests.interop.test_foreign_fixtures import VARIANTS, checkpoint, expected_tensors
-from tests.support.helpers import count_reads, whole
+from tests.support.helpers import count_reads, warnings_of, whole
 from tests.support.megatron_ranks import exact
 from tests.support.s3 import BUCKET, prefix_of
 
@@ -197,3 +200,20 @@ def test_files_and_folders_in_a_bucket_resolve_as_paths_do(s3, tmp_path):
         assert exact(loaded) == exact(dist_ckpt.load_plain_tensors(path))
     with pytest.raises(CheckpointNotFoundError, match=r"below it: checkpoint$"):
         dist_ckpt.load({}, url.removesuffix("/checkpoint"), **options)
+
+
+def test_a_lone_file_is_read_on_all_of_the_ranks_cores(tmp_path, monkeypatch):
+    save_file({"w": (saved := torch.randn(4, 1 << 20))}, file := tmp_path / "model.safetensors")
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    all_four, read = threading.Barrier(4, timeout=20), os.preadv
+
+    def preadv(descriptor, buffers, offset):
+        if len(buffers[0]) == 2 << 20:
+            all_four.wait()
+        return read(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    loaded, _ = warnings_of(dist_ckpt.load, {"w": whole("w", torch.zeros(4, 1 << 20))}, file)
+    assert torch.equal(loaded["w"], saved)
