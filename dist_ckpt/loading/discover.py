@@ -16,11 +16,13 @@ from ..commit.record import (
     SMALL_COMMON_BYTES,
     Format,
     Record,
+    belongs_to,
     common_name,
     current_record,
     is_save_folder,
     megatron_common,
     read_marker,
+    top_common,
 )
 from ..errors import (
     CheckpointCorruptError,
@@ -220,11 +222,25 @@ def _damaged_top_common(store: Store, record: Record) -> CheckpointCorruptError:
     return CheckpointCorruptError(f"{store.path(name)} {problem}; {way_out}")
 
 
+def _check_marker(store: Store, found: Format) -> None:
+    """It has no checksum. A writer that changed it would have replaced the common state too."""
+    record = current_record(store)
+    if not record or record.format == found:
+        return
+    if record.common_item or belongs_to(top_common(store), record):
+        raise CheckpointCorruptError(
+            f"{store.path(MEGATRON_JSON)} names version {found.version} of {found.backend!r}, but "
+            f"version {record.format.version} of {record.format.backend!r} was saved. Delete that "
+            "file to load what was saved, or upgrade dist_ckpt if a newer writer has changed it"
+        )
+
+
 def _load_strategy(store: Store, found: Format, given: object) -> LoadShardedStrategy:
     if given is None or given == found.backend:
         try:
             return get_default_strategy(StrategyAction.LOAD_SHARDED, *found)
         except CheckpointingException as error:
+            _check_marker(store, found)
             raise CheckpointingException(f"{store.path(MEGATRON_JSON)}: {error}") from error
     strategy: LoadShardedStrategy = resolve_strategy(StrategyAction.LOAD_SHARDED, given)
     if strategy.backend != found.backend or strategy.version < found.version:

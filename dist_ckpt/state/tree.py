@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from ..errors import CheckpointingException, CheckpointLayoutError, describe
-from ..memory import copy_values, dtype_name, same_bits
+from ..memory import can_cast, copy_values, dtype_name, same_bits
 from ..planning.layout import TensorInfo
 from ..subclasses import PLAIN_TYPES
 from .kinds import (
@@ -139,9 +139,16 @@ class StateTree:
             holder, stored = follow(common, path[:-1]), follow(common, path)
             if not isinstance(stored, torch.Tensor) or stored is target:
                 continue
-            if not _fits(TensorInfo(dtype_name(stored.dtype), tuple(stored.shape)), target):
+            if not _fits(TensorInfo(dtype_name(target.dtype), tuple(stored.shape)), target):
                 continue
-            if target.data_ptr() in of_leaves or target.data_ptr() in filled:
+            is_taken = target.data_ptr() in of_leaves or target.data_ptr() in filled
+            if stored.dtype != target.dtype:  # It is cast, but the stored tensor is returned.
+                are_floats = stored.is_floating_point() and target.is_floating_point()
+                are_floats &= stored.layout is torch.strided
+                if are_floats and can_cast(stored.dtype, target.dtype) and not is_taken:
+                    copy_values(target.detach(), stored)
+                continue
+            if is_taken:
                 if not isinstance(holder, tuple):
                     self._aliases.append((holder, path[-1], target))
                 continue

@@ -205,3 +205,22 @@ def test_the_frozen_checkpoint_of_format_1_opens_whole():
         "step": 10,
         "content_metadata": {"version": 1},
     }
+
+
+@pytest.mark.parametrize(
+    "change", [("torch_dist", "tobch_dist"), ('d_backend_version": 1', 'd_backend_version": 3')]
+)
+def test_a_flipped_bit_in_the_formats_name_is_damage(path, change):
+    state = {"w": whole("w", torch.zeros(3))}
+    with dist_ckpt.CheckpointManager(path, asynchronous=False) as manager:
+        for step in (1, 2):
+            state["w"].data.fill_(step)
+            manager.save(step, state)
+    marker = path / "step-2/metadata.json"
+    marker.write_text(marker.read_text().replace(*change))
+    with pytest.raises(dist_ckpt.CheckpointCorruptError, match="Delete that file"):
+        dist_ckpt.load(state, marker.parent)
+    with dist_ckpt.CheckpointManager(path) as manager:
+        assert warnings_of(manager.restore, state)[0] == 1
+    marker.unlink()
+    assert dist_ckpt.load(state, marker.parent)["w"].tolist() == [2] * 3

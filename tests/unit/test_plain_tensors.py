@@ -153,3 +153,12 @@ def test_any_order_in_memory_is_filled_and_autograd_is_told(
     assert dist_ckpt.load({"w": weight}, path)["w"] is weight and torch.equal(weight, saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_state_dict_of_another_precision_is_filled_too(path):
+    saved, fresh = torch.nn.Linear(3, 4), torch.nn.Linear(3, 4, dtype=torch.bfloat16)
+    dist_ckpt.save({"model": saved.state_dict(), "best": torch.tensor(0.5)}, path)
+    loaded = dist_ckpt.load({"model": fresh.state_dict(), "best": (best := torch.tensor(7))}, path)
+    assert torch.equal(fresh.weight, saved.weight.bfloat16())
+    assert torch.equal(loaded["model"]["weight"], saved.weight)
+    assert (loaded["best"].item(), best.item()) == (0.5, 7)
