@@ -108,7 +108,7 @@ def measure_training(root: Path, arguments: argparse.Namespace) -> None:
     layer = torch.nn.TransformerEncoderLayer(width, 2, 4 * width, batch_first=True, device=device)
     model = torch.nn.TransformerEncoder(layer, 15, enable_nested_tensor=False)
     state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-5)}
-    batch = torch.randn(arguments.batch, width // 2, width, device=device)
+    batch = torch.randn(8, width // 2, width, device=device)
 
     def steps(reads_loss: bool, save: Callable[[], object] = bool, after: int = 0) -> None:
         for done in range(3):
@@ -159,7 +159,6 @@ def main() -> None:
     )
     parser.add_argument("--shrink", type=int, default=1, help="divides the tensors' sizes")
     parser.add_argument("--rounds", type=int, default=3, help="rounds after one of warm-up")
-    parser.add_argument("--batch", type=int, default=8, help="sequences in a training step")
     parser.add_argument(
         "--parts", nargs="+", choices=(parts := [*STATES, "training"]), default=parts
     )

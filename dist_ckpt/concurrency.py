@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 # A lock that the threads of one save or load hold for a series of short calls. Each call of torch
 # or of a checksum lets go of the GIL, which costs more than the call while others wait for it.
 Turn = AbstractContextManager[object]
-ALONE: Turn = nullcontext()
+NO_TURN: Turn = nullcontext()
 
 
 class Cancelled(CheckpointingException):

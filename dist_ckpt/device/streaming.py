@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from ..concurrency import ALONE, Turn
+from ..concurrency import NO_TURN, Turn
 
 DEFAULT_COPY_AHEAD = 10_000_000
 
@@ -39,7 +39,7 @@ class DeviceBytes(ABC):
 def streaming(
     contents: Iterable[object],
     copy_ahead: int = DEFAULT_COPY_AHEAD,
-    turn: Turn = ALONE,
+    turn: Turn = NO_TURN,
     flush: Callable[[], object] = bool,
 ) -> Iterator[Callable[[DeviceBytes], Iterator[memoryview]]]:
     """Gives what replaces `pieces` for those that are `DeviceBytes`. Take all of each, in order.

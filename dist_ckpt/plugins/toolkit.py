@@ -23,7 +23,7 @@ from ..commit.record import (
     read_marker,
     save_folders,
 )
-from ..concurrency import ALONE, Turn, run_parallel
+from ..concurrency import NO_TURN, Turn, run_parallel
 from ..errors import (
     CheckpointCorruptError,
     CheckpointingException,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..concurrency import ALONE, Turn
+from ..concurrency import NO_TURN, Turn
 from ..device.streaming import DEFAULT_COPY_AHEAD as DEFAULT_COPY_AHEAD
 from ..device.streaming import DeviceBytes, streaming
 from ..geometry import Box, Shape
@@ -48,7 +48,10 @@ class TensorChunk(Chunk):
 
 
 def in_turn(
-    chunks: Sequence[Chunk], copy_ahead: int, turn: Turn = ALONE, flush: Callable[[], object] = bool
+    chunks: Sequence[Chunk],
+    copy_ahead: int,
+    turn: Turn = NO_TURN,
+    flush: Callable[[], object] = bool,
 ) -> Generator[tuple[Chunk, Iterable[Bytes]], None, None]:
     """Each chunk with its `pieces`, for a caller that takes all. A GPU then copies ahead.
 

@@ -87,7 +87,7 @@ class LocalShards:
             self.flat_cells[key] = cell.sizes
         start = 0
         for form in forms:
-            spec = tuple.__new__(ShardSpec, (key, *form))  # Half the time of its constructor.
+            spec = tuple.__new__(ShardSpec, (key, *form))  # Faster than its constructor.
             if flat and spec.box:
                 self._flat_starts[len(self.layout)] = start
                 start += spec.box.volume

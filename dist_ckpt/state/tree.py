@@ -143,9 +143,7 @@ class StateTree:
                 continue
             is_taken = target.data_ptr() in of_leaves or target.data_ptr() in filled
             if stored.dtype != target.dtype:  # It is cast, but the stored tensor is returned.
-                are_floats = stored.is_floating_point() and target.is_floating_point()
-                are_floats &= stored.layout is torch.strided
-                if are_floats and can_cast(stored.dtype, target.dtype) and not is_taken:
+                if _differ_in_precision(stored, target) and not is_taken:
                     copy_values(target.detach(), stored)
                 continue
             if is_taken:
@@ -215,6 +213,11 @@ def _fits(stored: TensorInfo | None, target: torch.Tensor) -> bool:
         and stored == (dtype_name(target.dtype), target.shape)
         and not (target.is_meta or 0 in target.stride())
     )
+
+
+def _differ_in_precision(stored: torch.Tensor, target: torch.Tensor) -> bool:
+    are_floats = stored.is_floating_point() and target.is_floating_point()
+    return are_floats and stored.layout is torch.strided and can_cast(stored.dtype, target.dtype)
 
 
 def _branches(node: _Node | None, path: Path) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..concurrency import ALONE, run_parallel
+from ..concurrency import NO_TURN, run_parallel
 from ..errors import CheckpointCorruptError, abridge
 from ..runtime import runtime
 from .store import Store
@@ -221,7 +221,7 @@ class RangeReader:
         are_short = sum(map(len, buffers)) < len(buffers) * _SHORT_BYTES
         if self._verify and not are_short:
             _checksum_each(request.spans, buffers)
-        with self._turn if are_short or self._scratch.is_quick else ALONE:
+        with self._turn if are_short or self._scratch.is_quick else NO_TURN:
             if self._verify and are_short:
                 _checksum_each(request.spans, buffers)
             self._scratch.empty(scratch, deliveries)
@@ -243,22 +243,22 @@ def _lay_out(
         if span.gap:
             buffers.append(scratch[used : used + span.gap])
             used += span.gap
-        pieces, is_joined = span.pieces, True
+        pieces, is_in_scratch = span.pieces, True
         if len(pieces) > 1 and pieces[0][1] is None and callable(pieces[1][1]):
             used += -(used + pieces[0][0]) % _ALIGNMENT  # Before a header, and not after it.
         start = used
         for length, target in pieces:
             if isinstance(target, memoryview):
                 buffers.append(target)
-                is_joined = False
+                is_in_scratch = False
                 continue
             if target is not None:
                 used += -used % _ALIGNMENT
                 deliveries.append((target, used, used + length))
             buffers.append(scratch[used : used + length])
             used += length
-        is_joined = is_joined and used - start == span.end - span.start
-        if is_joined and used - start == span.extent.length and span.extent.crcs:
+        is_whole = used - start == span.end - span.start == span.extent.length
+        if is_whole and is_in_scratch and span.extent.crcs:
             whole.append((span, start))
     return buffers, deliveries, whole
 

@@ -21,7 +21,6 @@ from dist_ckpt.plugins.toolkit import (
 )
 
 from . import opcodes
-from .receipts import block_size
 
 
 class Frame:
@@ -44,7 +43,6 @@ class Frame:
         end = end_records(len(members) + 1, len(directory + entry), start)
         self._around_crcs = (trailer[:4], trailer[8:] + directory + entry[:16], entry[20:] + end)
         self.length = start + len(directory + entry + end)
-        self.block = block_size(self.length)
         self._head_share = crc32_combine(crc32(self.head), 0, nbytes)
 
     def tail(self, crc_of_head_and_data: int) -> bytes:

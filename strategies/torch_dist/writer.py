@@ -9,7 +9,7 @@ from contextlib import closing
 from zlib_ng.zlib_ng import crc32
 
 from dist_ckpt.plugins.toolkit import (
-    ALONE,
+    NO_TURN,
     Bytes,
     Chunk,
     FileWriter,
@@ -95,11 +95,11 @@ class _ItemStream:
         buffers: list[Bytes] = []
         # Only a whole slab is worth the wait for a turn.
         is_short = not self._stable and max(own[0] for own in self._batch) <= SHORT_BLOCKS_UP_TO
-        with self._turn if is_short else ALONE:
+        with self._turn if is_short else NO_TURN:
             for nbytes, frame, piece in self._batch:
                 if not self._left:
                     self._left, self._crc = nbytes, 0
-                    self._block = self._room = frame.block if frame else block_size(nbytes)
+                    self._block = self._room = block_size(frame.length if frame else nbytes)
                     if frame:
                         buffers.append(self._summed(frame.head))
                 buffers.append(self._summed(piece))

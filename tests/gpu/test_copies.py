@@ -248,6 +248,7 @@ def test_a_copy_beside_training_is_paced(stand_in, path):
         writer.save(state, path, overlap_staging=True)
     assert stand_in.bus_copies >= 10
     assert stand_in.most_queued <= 3  # Waiting for the trainer, and one batch in two windows.
+    assert stand_in.most_streams == 2  # That many on each.
 
 
 @pytest.mark.parametrize("options", [{"overlap_staging": True}, {"device_memory_budget": 99 * MIB}])

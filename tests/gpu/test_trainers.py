@@ -87,7 +87,7 @@ def train_transformers(rank, folder, mode):
     from tests.support.trainers import run
 
     tiny("llama", attention_dropout=0.1).save_pretrained(source := folder / "model")
-    settings = {"use_cpu": DEVICE == "cpu", "fp16": mode == "fp16", "bf16": mode == "sharded"}
+    settings = {"use_cpu": False, "fp16": mode == "fp16", "bf16": mode == "sharded"}
     if mode == "sharded":
         settings |= {"fsdp": True, "fsdp_config": {"version": 2}}
     control, _ = run(rank, source, folder / "stock", mode, stock=True, **settings)

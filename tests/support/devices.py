@@ -68,7 +68,7 @@ class _Stream:
 class StandIn:
     def __init__(self, monkeypatch):
         self.contexts, self.faults, self.windows = set(), [], {}
-        self.bus_copies = self.most_queued = 0
+        self.bus_copies = self.most_queued = self.most_streams = 0
         self.used, self.peak = {"device": 0, "pinned": 0}, {"device": 0, "pinned": 0}
         self.limit = {"device": 1 << 40, "pinned": 1 << 40}
         self.pinning_threads = set()
@@ -140,6 +140,7 @@ class StandIn:
                 super().__init__()
                 cuda._touch()
                 cuda._streams.add(self)
+                cuda.most_streams = max(cuda.most_streams, len(cuda._streams))
 
             def wait_stream(self, other):
                 count = other.given
