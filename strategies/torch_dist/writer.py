@@ -44,7 +44,7 @@ def write_data_file(
     items, cells = [], {}
     size_hint = sum(chunk.nbytes for chunk in chunks) + _ROUGH_FRAME_BYTES * len(chunks)
     with store.create(name, size_hint) as file:
-        stream = _ItemStream(file, turn)
+        stream = _ItemStream(file, copy_ahead, turn)
         with closing(in_turn(chunks, copy_ahead, turn, stream.flush)) as turns:
             for chunk, pieces in turns:
                 if isinstance(chunk, TensorChunk):
@@ -69,9 +69,10 @@ def frame_of(chunk: TensorChunk, flat_cells: Mapping[str, Shape]) -> Frame:
 class _ItemStream:
     """Batches pieces for vectored writes. It frames them, and notes the CRC at each block's end."""
 
-    def __init__(self, file: FileWriter, turn: Turn) -> None:
+    def __init__(self, file: FileWriter, copy_ahead: int, turn: Turn) -> None:
         self.crcs = array("I")
         self._file, self._turn = file, turn
+        self._staged_limit = min(copy_ahead, _STAGED_BATCH_BYTES)
         self._batch: list[tuple[int, Frame | None, Bytes]] = []  # Each with its chunk's length.
         self._batch_bytes = 0
         self._stable = True
@@ -86,14 +87,14 @@ class _ItemStream:
             self._batch.append((chunk.nbytes, frame, data))
             self._batch_bytes += len(data)
             self._stable = self._stable and not chunk.is_staged
-            if self._batch_bytes >= (_BATCH_BYTES if self._stable else _STAGED_BATCH_BYTES):
+            if self._batch_bytes >= (_BATCH_BYTES if self._stable else self._staged_limit):
                 self.flush()
 
     def flush(self) -> None:
         if not self._batch:
             return
         buffers: list[Bytes] = []
-        # Only a whole slab is worth the wait for a turn.
+        # Only the larger batches, of staged pieces, are worth the wait for a turn.
         is_short = not self._stable and max(own[0] for own in self._batch) <= SHORT_BLOCKS_UP_TO
         with self._turn if is_short else NO_TURN:
             for nbytes, frame, piece in self._batch:

@@ -1,5 +1,6 @@
 """Any layout loads into any other, in place."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -326,3 +327,18 @@ def test_cuda_tensors_round_trip_from_a_side_stream(path, copy_ahead):
         target = torch.zeros(500, 600, device="cuda").t()
         dist_ckpt.load({"w": slabs("w", target, 0, [100])}, path)
         assert same_bits(target.cpu(), values("w", (600, 500)))
+
+
+def test_small_strided_tensors_keep_to_the_copy_ahead(path, monkeypatch):
+    state = {f"{n}": whole(f"{n}", values(f"{n}", (128, 64)).T) for n in range(100)}
+    write, held = os.writev, []
+
+    def writev(descriptor, buffers):
+        held.append(sum(map(len, buffers)))
+        return write(descriptor, buffers)
+
+    monkeypatch.setattr(os, "writev", writev)
+    strategy = TorchDistSaveShardedStrategy(thread_count=1, per_thread_copy_ahead=1 << 20)
+    dist_ckpt.save(state, path, strategy)
+    assert 1 << 20 <= max(held) < 1.1 * (1 << 20)  # With their frames.
+    assert loads_as(state, path)
