@@ -40,7 +40,6 @@ from dist_ckpt.planning.validation import merge_layouts
 from dist_ckpt.planning.writers import Assignment
 from dist_ckpt.serialization.packing import write_archive
 from dist_ckpt.state.shards import LocalShards
-from dist_ckpt.storage.guard import StallGuard
 from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
 from dist_ckpt.strategies.torch_dist.framing import frame_for
 from dist_ckpt.strategies.torch_dist.index import PAGES
@@ -185,12 +184,12 @@ def commit_and_open(
 ) -> dict[str, float]:
     """Writes the real metadata, for data files that are only described."""
     with tempfile.TemporaryDirectory() as root:
-        guard = StallGuard(dist_ckpt.open_store(root), 600)
-        transaction = RenameTransaction(guard.store, new_folder_name(), overwrite=True, metrics={})
+        store = dist_ckpt.open_store(root)
+        transaction = RenameTransaction(store, new_folder_name(), overwrite=True, metrics={})
         # As most saves do, this one replaces a large `.metadata`.
-        guard.store.write_bytes(DCP_METADATA, bytes(REPLACED_BYTES))
+        store.write_bytes(DCP_METADATA, bytes(REPLACED_BYTES))
         transaction.claim()
-        folder = guard.store.child(transaction.folder)
+        folder = store.child(transaction.folder)
         common = write_common(folder, lambda file: write_archive(file, {}), 0)
 
         def prepare() -> None:
@@ -204,10 +203,10 @@ def commit_and_open(
         transaction.publish()
         publishing = time.perf_counter() - start
         transaction.clean_up()
-        located = locate(guard.store, verify=True)  # Only the first rank does this.
+        located = locate(store, verify=True)  # Only the first rank does this.
 
         def open_on_a_rank() -> None:
-            checkpoint = Checkpoint(guard, located)
+            checkpoint = Checkpoint(store, located)
             strict = dist_ckpt.StrictHandling.RAISE_UNEXPECTED
             found = zip(last_layout, checkpoint.matcher.match(last_layout, strict)[0], strict=True)
             chunks = [(spec.key, chunk) for spec, own in found for chunk, _ in own.regions]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -50,3 +52,35 @@ def _count_only_own_buffers():
 def path(tmp_path):
     """Where a test's checkpoint goes. It does not exist yet."""
     return tmp_path / "checkpoint"
+
+
+STORAGE_CALLS = (
+    "stat",
+    "lstat",
+    "listdir",
+    "open",
+    "preadv",
+    "writev",
+    "fsync",
+    "replace",
+    "unlink",
+)
+
+
+@pytest.fixture
+def on_storage_call(monkeypatch, tmp_path):
+    """Takes a function to run before each system call on the test's files."""
+
+    def install(hook):
+        def hooked(name, real):
+            def call(target, *args, **kwargs):
+                if isinstance(target, int) or str(tmp_path) in str(target):
+                    hook(name)
+                return real(target, *args, **kwargs)
+
+            return call
+
+        for name in STORAGE_CALLS:
+            monkeypatch.setattr(os, name, hooked(name, getattr(os, name)))
+
+    return install

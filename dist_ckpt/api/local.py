@@ -35,8 +35,8 @@ from ..state.leaves import ShardedObject, ShardedTensor, StateDict
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..state.values import with_values
-from ..storage.guard import StallGuard, guard_location
-from ..storage.location import Location, StorageOptions
+from ..storage.guarded_store import GuardedStore
+from ..storage.location import Location, StorageOptions, open_store
 from .opened import OpenCheckpoint, open_checkpoint
 
 _Strategy = LoadShardedStrategy | StrategyName | None
@@ -46,21 +46,19 @@ def check_is_distributed_checkpoint(
     checkpoint_dir: Location, *, storage_options: StorageOptions = None
 ) -> bool:
     """Whether the location holds a committed checkpoint. It need not be undamaged."""
-    return bool(checkpoint_dir) and holds_checkpoint(
-        guard_location(checkpoint_dir, storage_options)
-    )
+    return bool(checkpoint_dir) and holds_checkpoint(open_store(checkpoint_dir, storage_options))
 
 
-def holds_checkpoint(guard: StallGuard) -> bool:
+def holds_checkpoint(store: GuardedStore) -> bool:
     try:
-        guard.run(lambda: discover.locate(guard.store, verify=False, distributed_only=True))
+        discover.locate(store, verify=False, distributed_only=True)
     except CheckpointNotFoundError:
         return False
     except (CheckpointStorageError, CheckpointTimeoutError):
         raise
     except CheckpointingException:
         # A caller who heard "no" would start from scratch, and save over what can be rescued.
-        return guard.run(partial(guard.store.size, DCP_METADATA)) is not None
+        return store.size(DCP_METADATA) is not None
     return True
 
 
@@ -165,13 +163,13 @@ def validate_against_checkpoint(
     mode, layouts = parse_strict(strict), _layouts(global_metadata)
     if validate_access_integrity:
         _merged(layouts)
-    guard = guard_location(checkpoint_dir, storage_options)
-    checkpoint = discover.open_checkpoint(guard)
+    store = open_store(checkpoint_dir, storage_options)
+    checkpoint = discover.open_checkpoint(store)
     matcher = checkpoint.matcher
     unexpected: set[str] = set()
     for rank, layout in enumerate(layouts):
         with _on_rank(rank):
-            _, own = guard.run(partial(checkpoint.serving, layout))
+            _, own = store.run(partial(checkpoint.serving, layout))
             unexpected |= own.match(layout, mode).unexpected
     requested = {spec.key for layout in layouts for spec in layout}
     matcher.missing_keys(requested, mode)

@@ -12,8 +12,7 @@ from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import DEFAULT_BACKEND, StrategyAction, get_default_strategy
 from ..plugins.writing import SaveShardedStrategy
 from ..state.kinds import SHARDED, entries, kind_of_class
-from ..storage.guard import guard_location
-from ..storage.location import Location, StorageOptions
+from ..storage.location import Location, StorageOptions, open_store
 
 ShardedStateDict = dict[str, Any]
 
@@ -57,8 +56,7 @@ def get_default_load_sharded_strategy(
     """A copy of the strategy that reads this checkpoint, or else the default format."""
     found: tuple[str, int | None] = (DEFAULT_BACKEND, None)
     if checkpoint_dir is not None:
-        guard = guard_location(checkpoint_dir, storage_options)
-        found = guard.run(lambda: locate(guard.store, verify=False)).format
+        found = locate(open_store(checkpoint_dir, storage_options), verify=False).format
     return copy.copy(get_default_strategy(StrategyAction.LOAD_SHARDED, *found))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -29,8 +29,8 @@ from ..state.leaves import ShardedObject, ShardedTensor, StateDict
 from ..state.notes import Notes
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
-from ..storage.guard import StallGuard, guard_location
-from ..storage.location import Location, StorageOptions
+from ..storage.guarded_store import GuardedStore
+from ..storage.location import Location, StorageOptions, open_store
 from ..storage.store import Store, walk
 from .arguments import positive_int
 
@@ -39,6 +39,11 @@ class StoredFile(NamedTuple):
     name: str  # Relative to `OpenCheckpoint.store`.
     size: int | None  # None if it is missing.
     needed: int  # The least size that it must have.
+
+
+def short_files(files: Iterable[StoredFile]) -> list[str]:
+    """The names of those that are missing or cut short."""
+    return [name for name, size, needed in files if size is None or size < needed]
 
 
 class OpenCheckpoint:
@@ -60,15 +65,15 @@ class OpenCheckpoint:
 
     def __init__(
         self,
-        watch: StallGuard,
+        watch: GuardedStore,
         checkpoint: discover.Checkpoint,
         verify: bool,
         memory_budget: int,
         common_tensors: bool = False,
     ) -> None:
-        self._guard, self._checkpoint, self._reader = watch, checkpoint, checkpoint.reader
+        self._store, self._checkpoint, self._reader = watch, checkpoint, checkpoint.reader
         self._verify, self._memory_budget = verify, memory_budget
-        self.store: Store = checkpoint.store
+        self.store: Store = watch.another()
         self.backend, self.version = checkpoint.located.format
         self.is_foreign = checkpoint.located.record is None
         self.is_file = checkpoint.located.is_file_itself
@@ -80,22 +85,22 @@ class OpenCheckpoint:
         self.metrics: Mapping[str, float] = record.metrics if record else {}
         self.common_keys: Collection[str] = ()
         if common_tensors and (file := checkpoint.common_file):
-            self.common_keys = plain = watch.run(lambda: file.tensors)
+            self.common_keys = plain = self._store.run(lambda: file.tensors)
             self.tensors = {**self.tensors, **{key: own.info for key, own in plain.items()}}
             self.key_paths = {**self.key_paths, **{key: own.path for key, own in plain.items()}}
 
     @property
     def _notes(self) -> Notes:
-        return self._guard.run(lambda: self._checkpoint.notes)
+        return self._store.run(lambda: self._checkpoint.notes)
 
     def chunks(self, key: str) -> Sequence[Box]:
         """The boxes in which a tensor is stored."""
         self._info(key)
-        return self._guard.run(lambda: self._chunks(key))
+        return self._store.run(lambda: self._chunks(key))
 
     def cover_faults(self) -> dict[str, str]:
         """For each tensor whose chunks do not hold every element once, what is wrong."""
-        faults, chunks = {}, self._guard.run(lambda: {k: self._chunks(k) for k in self.tensors})
+        faults, chunks = {}, self._store.run(lambda: {k: self._chunks(k) for k in self.tensors})
         for key, (_, shape) in self.tensors.items():
             if 0 not in shape and (fault := find_cover_fault(Box.whole(shape), chunks[key])):
                 kind = "overlapping chunks" if fault.holders else "no stored chunk"
@@ -108,7 +113,7 @@ class OpenCheckpoint:
         def work() -> list[StoredFile]:
             needed, record = self._reader.files(), self._checkpoint.located.record
             if record is None:
-                needed = dict.fromkeys(walk(self.store, ""), 0) if needed is None else needed
+                needed = dict.fromkeys(walk(self._store, ""), 0) if needed is None else needed
             else:
                 inside = {f"{record.folder}/{name}": size for name, size in (needed or {}).items()}
                 needed = {
@@ -116,28 +121,28 @@ class OpenCheckpoint:
                     **{
                         name: 0
                         for name in (megatron_common(record)[0], MEGATRON_JSON)
-                        if self.store.size(name) is not None
+                        if self._store.size(name) is not None
                     },
-                    **(inside or dict.fromkeys(walk(self.store, record.folder), 0)),
+                    **(inside or dict.fromkeys(walk(self._store, record.folder), 0)),
                     f"{record.folder}/{INDEX}": record.index.size,
-                    common_name(self.store, record): record.common.size,
+                    common_name(self._store, record): record.common.size,
                 }
-            sizes = run_parallel(self.store.size, list(needed), self.store.concurrency)
+            sizes = run_parallel(self._store.size, list(needed), self._store.concurrency)
             return list(map(StoredFile, needed, sizes, needed.values()))
 
-        return self._guard.run(work)
+        return self._store.run(work)
 
     def read(self, sharded_state_dict: Mapping[Any, Any]) -> StateDict:
         """As `load`, for any selection of leaves and without the common state."""
         tree, decoder = StateTree(sharded_state_dict), Decoder(verify=self._verify)
-        await_late_reads(tree.data, self._guard.timeout)
+        await_late_reads(tree.data, self._store.guard.timeout)
 
         def work() -> tuple[list[Any], ShardLoader]:
             shards = LocalShards(tree.leaves)
             loader = ShardLoader(self._checkpoint, shards, StrictHandling.RAISE_UNEXPECTED)
             return loader.fill(decoder, self._memory_budget), loader
 
-        values, loader = self._guard.run(work)
+        values, loader = self._store.run(work)
         loader.finish()
         issue_warnings(loader.warnings + placeholder_warnings(decoder))
         return tree.assemble({}, values)
@@ -159,7 +164,7 @@ class OpenCheckpoint:
     def read_common(self, *, whole: bool = False) -> StateDict:
         """All values that are not sharded. Only with `whole` are `common_keys` among them."""
         decoder, skipped = Decoder(verify=self._verify), () if whole else self.common_keys
-        common = self._guard.run(lambda: self._checkpoint.read_common(decoder, skipped))
+        common = self._store.run(lambda: self._checkpoint.read_common(decoder, skipped))
         issue_warnings(placeholder_warnings(decoder))
         return without_tensors(common, [self.key_paths[k] for k in skipped]) if skipped else common
 
@@ -167,14 +172,14 @@ class OpenCheckpoint:
         """Raise for damage that reading everything would not show. Says what cannot be checked."""
         reader = self._reader
         if record := self._checkpoint.located.record:
-            self._guard.run(lambda: discover.audit_top_common(self.store, record))
+            self._store.run(lambda: discover.audit_top_common(self._store, record))
         if file := self._checkpoint.common_file:
-            self._guard.run(file.audit)
-        return self._guard.run(reader.audit) if isinstance(reader, ForeignReader) else []
+            self._store.run(file.audit)
+        return self._store.run(reader.audit) if isinstance(reader, ForeignReader) else []
 
     def _source(self) -> CheckpointSource:
         decoder = Decoder(verify=self._verify)
-        return CheckpointSource(self._guard, self._checkpoint, decoder, self._memory_budget)
+        return CheckpointSource(self._checkpoint, decoder, self._memory_budget)
 
     def _chunks(self, key: str) -> Sequence[Box]:
         return (self._checkpoint.extended if key in self.common_keys else self._reader).chunks(key)
@@ -200,7 +205,7 @@ def open_checkpoint(
     With `common_tensors`, the plain tensors in the common state get keys, and can be read as the
     others can. The other arguments are those of `load`.
     """
-    guard = guard_location(checkpoint_dir, storage_options, timeout)
-    checkpoint = discover.open_checkpoint(guard, strategy, verify=verify)
+    store = open_store(checkpoint_dir, storage_options, timeout)
+    checkpoint = discover.open_checkpoint(store, strategy, verify=verify)
     budget = positive_int("memory_budget", memory_budget)
-    return OpenCheckpoint(guard, checkpoint, verify, budget, common_tensors)
+    return OpenCheckpoint(checkpoint.store, checkpoint, verify, budget, common_tensors)

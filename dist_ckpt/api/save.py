@@ -109,16 +109,13 @@ def start_save(
         finalize_saves_to(checkpoint_dir, given.storage_options, given.process_group)
     label = f"save {redact_url(checkpoint_dir)}"
     operation = CollectiveCall(given.process_group, label, given.timeout, internal.get("step"))
-    try:
+    with operation.closing_on_error():
         prepared, local = prepare_save(
             operation, sharded_state_dict, checkpoint_dir, internal, keywords
         )
         if prepared.options.before_staging:
             prepared.options.before_staging(prepared.announcement)
         job = SaveJob(operation, prepared)
-    except BaseException as error:
-        operation.close(error)
-        raise
     if not given.async_sharded_save:
         job.save_now(local)
         return job

@@ -54,6 +54,7 @@ class Job(ABC):
         self.is_in_background = self.is_taken = self.is_finalized = False
         # Finalizes it after those before it in its queue.
         self.finalize_in_turn: Callable[[], None] | None = None
+        self.when_over: Callable[[], object] = bool  # Once it is committed or has failed.
         self._phase = phase
         self._owner = os.getpid()
         self._progress = CompletionTracker(operation)
@@ -224,6 +225,7 @@ class Job(ABC):
             self.operation.close(error, is_patient=is_patient)
         finally:
             self._clean_up(at_once=at_once)
+            self.when_over()
 
     def _interrupted(self) -> CheckpointingException:
         message = f"Interrupted while finalizing {self.title}; it is unknown whether it counts"
@@ -298,11 +300,8 @@ class FunctionJob(Job):
             if pack and self._function is not None:
                 self._task = pack_task(self._function)
 
-        try:
+        with operation.closing_on_error():
             operation.run_on_all("scheduling a request", prepare)
-        except BaseException as error:
-            operation.close(error)
-            raise
         super().__init__(operation, "an asynchronous call", "running an asynchronous call")
         self.go_to_background()
 

@@ -28,11 +28,15 @@ class Pending:
         self._follow_ups: dict[threading.Thread, None] = {}
         self._starting = threading.Lock()
 
-    def follow_up(self, work: Callable[[], object]) -> threading.Thread:
+    def follow_up(
+        self, work: Callable[[], object], after: threading.Thread | None = None
+    ) -> threading.Thread:
         """Do what comes after a commit on a thread, for which the end of the program waits."""
 
         def run() -> None:
             try:
+                if after:
+                    after.join()
                 work()
             finally:
                 del self._follow_ups[thread]

@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from ..concurrency import run_parallel
 from ..errors import CheckpointingException
@@ -112,25 +113,26 @@ class Collector:
 
 
 def is_link(store: Store, name: str) -> bool:
-    return not store.is_remote and os.path.islink(store.path(name))
+    return bool(store._on_disk(os.path.islink, name))
 
 
 def is_empty_folder(store: Store, name: str) -> bool:
-    is_folder = store.size(name) is None if store.is_remote else os.path.isdir(store.path(name))
-    return is_folder and not store.list(name)
+    is_folder = store._on_disk(os.path.isdir, name)
+    return (store.size(name) is None if is_folder is None else is_folder) and not store.list(name)
 
 
 def is_protected(store: Store, name: str) -> bool:
     """Whether a checkpoint's folders forbid writing. Deleting only a part would destroy it."""
-    if store.is_remote or is_link(store, name):
-        return False
-    folders = [name, *(f"{name}/{folder}" for folder in save_folders(store.child(name)))]
-    # The mode counts for root too, whom it does not bind.
-    return any(
-        not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK, effective_ids=True))
-        for path in map(store.path, folders)
-        if os.path.isdir(path)
-    )
+
+    def look(place: Path) -> bool:
+        folders = [place, *(place / folder for folder in save_folders(store.child(name)))]
+        # The mode counts for root too, whom it does not bind.
+        return not place.is_symlink() and any(
+            not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK, effective_ids=True))
+            for path in filter(os.path.isdir, folders)
+        )
+
+    return bool(store._on_disk(look, name))
 
 
 def delete_save(location: Store, folder: str) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from ..commit.record import DCP_METADATA, current_record
 from ..errors import CheckpointCorruptError, CheckpointNotFoundError, parsing
 from ..saving.job import SaveJob
-from ..storage.guard import StallGuard
+from ..storage.guarded_store import GuardedStore
 from ..storage.store import Checksum
 
 _DCP = "torch.distributed.checkpoint"
@@ -30,7 +30,7 @@ class LazyMetadata(Metadata):
     """
 
     def __init__(self, job: SaveJob) -> None:
-        self._source = job.prepared.guard, job.prepared.folder
+        self._source = job.prepared.store, job.prepared.folder
 
     def __getattribute__(self, name: str) -> Any:
         if name != "__class__":  # Which `isinstance` asks for.
@@ -57,16 +57,14 @@ class _Unpickler(pickle.Unpickler):
         raise ValueError(f"it names {module}.{name}")
 
 
-def _read(guard: StallGuard, folder: str) -> Any:
-    guard = guard.another()
-    store = guard.store
-    record = guard.run(lambda: current_record(store))
+def _read(store: GuardedStore, folder: str) -> Any:
+    record = current_record(store)
     if record is None or record.folder != folder:
         raise CheckpointNotFoundError(
             f"The save's Metadata is read when it is first used, but the checkpoint at "
             f"{store.path()} has been replaced, moved or deleted since"
         )
-    data = guard.run(lambda: store.read_bytes(DCP_METADATA, 0, record.dcp_metadata.size))
+    data = store.read_bytes(DCP_METADATA, 0, record.dcp_metadata.size)
     if Checksum.of([data]) != record.dcp_metadata:
         raise CheckpointCorruptError(f"{store.path(DCP_METADATA)} fails its checksum")
     with parsing(store.path(DCP_METADATA)):

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -23,6 +24,7 @@ from ..errors import (
     name_ranks,
 )
 from ..runtime import runtime
+from .departures import await_departures, depart
 from .groups import group_for
 from .verdicts import MESSAGE_LIMIT, CallId, Failure, Posted, failure_of, first_failure
 
@@ -31,10 +33,10 @@ if TYPE_CHECKING:
 
 Report = TypeVar("Report")
 Reply = TypeVar("Reply")
+Call = TypeVar("Call", bound="CollectiveCall")
 
 _FAREWELL_SECONDS = 10.0
 _CATCH_UP_SECONDS = 10.0
-_FIRST_MARK = 1 << 32  # Above any count of ranks.
 
 
 @dataclass
@@ -68,6 +70,7 @@ class CollectiveCall:
         self._number = 0  # Taken late, so that a call that never began leaves no gap.
         self._round = 0
         self._report: tuple[object, Exception | None] | None = None  # For the current round.
+        self._own_result: object = None
         self._failure: Failure | None = None
         self._posted: dict[str, int] = {}
         self._submitted: dict[str, int] = {}
@@ -78,13 +81,19 @@ class CollectiveCall:
             # The other ranks must hear of it, so the first round raises it.
             self.timeout, self._bad_timeout = DEFAULT_TIMEOUT, error
 
-    def run_on_all(self, phase: str, work: Callable[[], object]) -> None:
-        """Do `work` on every rank. If it fails on any, raise the same error on all."""
+    def run_on_all(self, phase: str, work: Callable[[], Report]) -> Report:
+        """This rank's result of `work`. If it fails on any rank, raise the same error on all."""
 
         def report() -> None:
-            work()
+            self._own_result = work()
 
         self.gather_and_decide(phase, report, lambda _: None)
+        result, self._own_result = self._own_result, None
+        return cast(Report, result)
+
+    def run_on_first(self, phase: str, work: Callable[[], Reply]) -> Reply:
+        """Once all ranks are here, do `work` on the first. All get its result or its error."""
+        return self.gather_and_decide(phase, lambda: None, lambda _: work())
 
     def scatter(
         self,
@@ -172,7 +181,7 @@ class CollectiveCall:
         self._posted[f"{self._number}/{name}"] = 0
         return f"{self._number}/{name}"
 
-    def __enter__(self) -> CollectiveCall:
+    def __enter__(self: Call) -> Call:
         return self
 
     def __exit__(
@@ -199,15 +208,27 @@ class CollectiveCall:
         cut_short = self._failure.absent if self._failure else None
         left = f"{self._number}/left"
         if self.rank != 0:
-            self._ranks.add(left, 1 + self._mark(self.rank))
+            depart(self._ranks, left)
             return
-        all_left = self._wait_for_departures(left, cut_short, is_patient)
+        patience = self.timeout if is_patient else _FAREWELL_SECONDS
+        with runtime.interruptible(is_patient):
+            seconds = patience if cut_short is None else 1.0
+            all_left = await_departures(self._ranks, left, cut_short or (), seconds)
         if all_left and cut_short is None:  # Otherwise a latecomer still needs the verdict.
             for key, extra_parts in self._posted.items():
                 self._ranks.delete(key, extra_parts)
             for finished in range(self._round):
                 self._ranks.delete(f"{self._number}/{finished}/verdict")
             self._ranks.delete(left)
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """Around the first steps of a call that outlives the block."""
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
 
     def abandon(self, error: BaseException) -> None:
         """Make the call fail on the other ranks."""
@@ -220,30 +241,6 @@ class CollectiveCall:
                 self._ranks.settle(f"{self._number}/{unfinished}/verdict", failure)
         except CheckpointingException:
             return  # The store is gone, which the others notice too; `error` is on its way up.
-
-    def _wait_for_departures(
-        self, left: str, absent: tuple[int, ...] | None, is_patient: bool
-    ) -> bool:
-        """Rank 0 usually hosts the store, so it must not exit before the others have their answer.
-
-        Returns whether all that are alive have left.
-        """
-        ended: list[int] = []
-
-        def have_left() -> bool:
-            count = self._ranks.add(left, 0)
-            missing = {*(absent or ()), *(rank for rank in ended if not count & self._mark(rank))}
-            return count % _FIRST_MARK + len(missing - {0}) >= self.size - 1
-
-        seconds = 1.0 if absent is not None else self.timeout if is_patient else _FAREWELL_SECONDS
-        with runtime.interruptible(is_patient):
-            return self._ranks.wait_until(
-                have_left, seconds, lambda: ended.extend(self._ranks.dead_neighbours())
-            )
-
-    def _mark(self, rank: int) -> int:
-        """A bit for each neighbour of rank 0, so that one that leaves and exits counts once."""
-        return {1: _FIRST_MARK, self.size - 1: 2 * _FIRST_MARK}.get(rank, 0)
 
     def _attempt(self, report: Callable[[], object]) -> tuple[object, Exception | None]:
         try:
@@ -324,9 +321,8 @@ class CollectiveCall:
             self._ranks.delete(self._key(self.rank), self._submitted[self._key(self.rank)])
         if failed:
             return standing
-        return self._ranks.get([self._key(f"reply{self.rank}" if standing == "each" else "reply")])[
-            0
-        ]
+        reply = f"reply{self.rank}" if standing == "each" else "reply"
+        return self._ranks.get([self._key(reply)])[0]
 
     def _lead_round(
         self,

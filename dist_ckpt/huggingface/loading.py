@@ -24,8 +24,7 @@ from ..planning.layout import Copies
 from ..reporting import issue_warnings
 from ..serialization.limits import MAX_JSON_BYTES, parse_json, read_limited
 from ..state.leaves import ShardedTensor
-from ..storage.guard import guard_location
-from ..storage.location import Location, StorageOptions
+from ..storage.location import Location, Storage, StorageOptions
 from ..storage.urls import redact_url
 from .conversion import from_files
 from .hub import download, is_hub_name
@@ -63,18 +62,17 @@ def load_pretrained(
         revision: The branch, tag or commit of a name on the Hub.
         process_group, timeout, storage_options, options: As in `dist_ckpt.load`.
     """
-    access: dict[str, Any] = {"timeout": timeout, "storage_options": storage_options}
+    storage = Storage(storage_options, timeout)
     with CollectiveCall(process_group, f"load the model {redact_url(folder)}", timeout) as call:
         # The first rank settles the commit, since a branch may move, and the seed of new weights.
-        commit, seed = call.gather_and_decide(
+        commit, seed = call.run_on_first(
             "finding the model",
-            lambda: None,
-            lambda _: (
+            lambda: (
                 download(str(folder), revision).name if is_hub_name(folder) else None,
                 torch.initial_seed(),
             ),
         )
-        plan = _Plan(access)
+        plan = _Plan(storage)
 
         def prepare() -> tuple[set[str], set[str]]:
             location = download(str(folder), commit) if commit else folder
@@ -87,7 +85,7 @@ def load_pretrained(
             lambda keys: sorted(keys[0][0].difference(*(used for _, used in keys))),
         )
         call.run_on_all("allocating the model", lambda: plan.allocate(device))
-    options = {"process_group": process_group, **access, **options}
+    options = {"process_group": process_group, **storage.keywords, **options}
     load({"leaves": plan.leaves}, plan.location, validate_access_integrity=False, **options)
     with CollectiveCall(process_group, f"finish loading {redact_url(folder)}", timeout) as call:
         call.run_on_all("converting weights", plan.finish)
@@ -99,8 +97,8 @@ def load_pretrained(
 class _Plan:
     """One rank's part in a load. `prepare` makes all checks, and changes nothing."""
 
-    def __init__(self, access: Mapping[str, Any]) -> None:
-        self._access = access
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
         self.leaves: list[ShardedTensor] = []
         self.warnings: list[str] = []
 
@@ -109,7 +107,7 @@ class _Plan:
     ) -> tuple[set[str], set[str]]:
         """Returns the stored keys that should be used, and those that this rank uses."""
         self._model, self.location, own = model, location, weights_of(model)
-        self._checkpoint = open_checkpoint(location, **self._access)
+        self._checkpoint = open_checkpoint(location, **self._storage.keywords)
         self._generation = self._read_json(GENERATION_CONFIG_NAME)
         if self._read_json(CONFIG_NAME).get("quantization_config"):
             raise CheckpointLayoutError(
@@ -206,16 +204,11 @@ class _Plan:
                         sources[name] = sources[other]
 
     def _read_json(self, name: str) -> dict[str, Any]:
-        access = self._access
-        guard = guard_location(self.location, access["storage_options"], access["timeout"])
-
-        def read() -> dict[str, Any]:
-            if guard.store.size(name) is None:
-                return {}
-            with parsing(guard.store.path(name)):
-                return dict(parse_json(read_limited(guard.store, name, MAX_JSON_BYTES)))
-
-        return guard.run(read)
+        store = self._storage.open(self.location)
+        if store.size(name) is None:
+            return {}
+        with parsing(store.path(name)):
+            return parse_json(read_limited(store, name, MAX_JSON_BYTES))
 
 
 def _fill(name: str, tensor: torch.Tensor, whole: torch.Tensor) -> None:

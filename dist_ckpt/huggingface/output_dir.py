@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import threading
 import uuid
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
@@ -17,6 +19,7 @@ from ..commit.files import publish_file
 from ..commit.garbage import delete_saves, is_protected
 from ..commit.record import save_folders
 from ..errors import CheckpointCorruptError, abridge
+from ..storage.location import Storage
 from ..storage.store import Store
 from ..training.steps import FileCheck, Steps
 from .saving import holds, put
@@ -30,8 +33,9 @@ _JIT_MARK = "checkpoint-is-incomplete.txt"
 
 class OutputDir:
     def __init__(self, root: str, timeout: float) -> None:
-        self._steps = Steps(root, None, timeout, PREFIX)
+        self._steps = Steps(root, Storage(None, timeout), PREFIX)
         self._files = FileCheck(self._steps)
+        self._rotating = threading.Lock()
 
     def location(self, step: int) -> str:
         return self._steps.location(step)
@@ -40,11 +44,11 @@ class OutputDir:
         return self._steps.numbers()
 
     def status(self, step: int) -> Status:
-        guard, found = self._steps.guard(), self._files(step)
+        found = self._files(step)
         if found and found.saved.status == "committed":
             return "whole"
-        store = guard.store.child(f"{PREFIX}{step}")
-        if guard.run(lambda: not save_folders(store) and _is_finished_by_stock(store)):
+        store = self._steps.store().child(f"{PREFIX}{step}")
+        if not save_folders(store) and _is_finished_by_stock(store):
             return "whole"
         is_unfinished = not found or found.saved.status in ("unfinished", "foreign")
         return "unfinished" if is_unfinished else "damaged"
@@ -64,24 +68,23 @@ class OutputDir:
             )
         return None, [f"Starting from scratch, since {_list(passed)}"]
 
-    def make_room(self, step: int) -> str | None:
+    def make_folder(self, step: int) -> str | None:
         """Sets aside what the stock Trainer wrote for this step, and returns its new name."""
-        guard, name = self._steps.guard(), f"{PREFIX}{step}"
-        store = guard.store
-
-        def work() -> str | None:
-            folder, aside = store.child(name), f"replaced-{name}-{uuid.uuid4().hex[:8]}"
-            is_stock = _has_stock_weights(folder) and not save_folders(folder)
-            return aside if is_stock and store.rename(name, aside) else None
-
-        return guard.run(work)
+        root, name, aside = self._steps.store(), f"{PREFIX}{step}", None
+        if root._on_disk(os.path.lexists, name):
+            with self._rotating:  # Which may be deleting an earlier run's folder of this step.
+                if _has_stock_weights(root.child(name)) and not save_folders(root.child(name)):
+                    aside = f"replaced-{name}-{uuid.uuid4().hex[:8]}"
+                    aside = aside if root.rename(name, aside) else None
+        root._on_disk(partial(os.makedirs, exist_ok=True), name)
+        return aside
 
     def complete(self, step: int, files: Mapping[str, bytes], replaced: str | None) -> None:
         """After the commit."""
-        guard = self._steps.guard()
-        guard.run(partial(write_files, guard.store.child(f"{PREFIX}{step}"), files))
+        store = self._steps.store()
+        write_files(store.child(f"{PREFIX}{step}"), files)
         if replaced:
-            guard.run(partial(guard.store.delete, replaced))
+            store.delete(replaced)
 
     def rotate(self, newest: int, limit: int, best: str | None, started: Sequence[int]) -> None:
         """Leave `limit` whole folders, among them `newest` and the one named `best`.
@@ -89,20 +92,24 @@ class OutputDir:
         `started` are this run's steps, and may grow meanwhile. Those after `newest` do not count
         yet. As in transformers, whatever another run saved counts as older.
         """
+        with self._rotating:
+            for step in self._surplus(newest, limit, best, started):
+                self._files.sizes.pop(step, None)
+                _delete(self._steps.store(), f"{PREFIX}{step}")
+
+    def _surplus(
+        self, newest: int, limit: int, best: str | None, started: Sequence[int]
+    ) -> list[int]:
         present = self.numbers()
         others = [step for step in present if step not in started]
         own = [step for step in started[: started.index(newest) + 1] if step in present]
         statuses = {step: self.status(step) for step in (*others, *own)}
         whole = [step for step, status in statuses.items() if status == "whole"]
         if newest not in whole:
-            return
+            return []
         doomed = [step for step in whole if step != newest and f"{PREFIX}{step}" != best]
         del doomed[max(0, len(whole) - limit) :]
-        doomed += [step for step in others if statuses[step] == "unfinished" and step < newest]
-        guard = self._steps.guard()
-        for step in doomed:
-            self._files.sizes.pop(step, None)
-            guard.run(partial(_delete, guard.store, f"{PREFIX}{step}"))
+        return doomed + [n for n in others if statuses[n] == "unfinished" and n < newest]
 
 
 def write_files(store: Store, files: Mapping[str, bytes]) -> None:

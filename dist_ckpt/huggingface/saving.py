@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
@@ -39,8 +39,7 @@ from ..errors import CheckpointExistsError, CheckpointingException, CheckpointLa
 from ..geometry import Box
 from ..memory import ShardMemory, copy_values, dtype_name, stage, wait_for_devices
 from ..planning.layout import Copies, TensorInfo
-from ..storage.guard import guard_location
-from ..storage.location import Location, StorageOptions
+from ..storage.location import Location, Storage, StorageOptions
 from ..storage.store import Bytes, FileWriter, Store
 from ..storage.urls import redact_url, url_below
 from ..subclasses import plain_view
@@ -72,8 +71,8 @@ def save_pretrained(
         max_shard_size: The most bytes in a file, unless one tensor is larger.
         process_group, timeout, storage_options: As in `dist_ckpt.save`.
     """
-    access: dict[str, Any] = {"timeout": timeout, "storage_options": storage_options}
-    label, export = f"save the model {redact_url(folder)}", _Export(folder, access)
+    storage = Storage(storage_options, timeout)
+    label, export = f"save the model {redact_url(folder)}", _Export(folder, storage)
     with ExitStack() as tidy:
         with CollectiveCall(process_group, label, timeout) as call:
             plan = call.gather_and_decide(
@@ -83,10 +82,10 @@ def save_pretrained(
             )
         # Even if it is empty, since it shows that all ranks see one folder.
         draft = url_below(export.address, plan.draft)
-        save(export.leaves(plan.drafted), draft, process_group=process_group, **access)
+        save(export.leaves(plan.drafted), draft, process_group=process_group, **storage.keywords)
         with CollectiveCall(process_group, f"{label}, second part", timeout) as call:
             call.run_on_all("writing the model's files", lambda: export.write(plan, call.rank))
-            call.gather_and_decide("publishing", lambda: None, lambda _: export.publish(plan, tidy))
+            call.run_on_first("publishing", lambda: export.publish(plan, tidy))
 
 
 class _Report(NamedTuple):
@@ -110,14 +109,12 @@ class _Plan(NamedTuple):
 class _Export:
     """One rank's part in it. `begin` and `publish` are the first rank's."""
 
-    def __init__(self, folder: Location, access: Mapping[str, Any]) -> None:
-        self._folder, self._access = folder, access
+    def __init__(self, folder: Location, storage: Storage) -> None:
+        self._folder, self._storage = folder, storage
 
     def describe(self, model: PreTrainedModel) -> _Report:
-        self._guard = guard_location(
-            self._folder, self._access["storage_options"], self._access["timeout"]
-        )
-        self._model, self.address = model, self._guard.store.address()
+        self._store = self._storage.open(self._folder)
+        self._model, self.address = model, self._store.address()
         own, copies = weights_of(model), set(model._keys_to_ignore_on_save or ())
         for names in ties_of(model):
             # transformers ties these again. It knows of no other tie, so those stay as copies.
@@ -141,7 +138,7 @@ class _Export:
             raise CheckpointLayoutError(f"safetensors cannot hold {abridge(refused)}")
         wait_for_devices(placed.local for placed in self._placed.values())
         whole = {name for name, placed in self._placed.items() if placed.is_whole}
-        return _Report(self._guard.store.path(), self._infos, whole)
+        return _Report(self._store.path(), self._infos, whole)
 
     def begin(self, reports: list[_Report], max_shard_size: int | str, tidy: ExitStack) -> _Plan:
         for rank, report in enumerate(reports):
@@ -153,22 +150,17 @@ class _Export:
                     "save a checkpoint, and use `dist-ckpt export`"
                 )
         limit = positive_int("max_shard_size", convert_file_size_to_int(max_shard_size))
-        groups, store = self._group(limit, len(reports)), self._guard.store
+        groups, store = self._group(limit, len(reports)), self._store
         self._configs = config_files(self._model)
-
-        def claim() -> list[str]:
-            if any(store.size(name) is not None for name in (DCP_METADATA, MEGATRON_JSON)):
-                raise CheckpointExistsError(
-                    f"{store.path()} holds a checkpoint, which would hide the model; choose "
-                    "another folder"
-                )
-            model_folder.clear(store)
-            names: list[str] = model_folder.shard_names(store, len(groups))
-            tidy.callback(clean_up, lambda: self._guard.run(lambda: model_folder.clear(store)))
-            model_folder.begin(store, names)
-            return names
-
-        names, files, drafted = self._guard.run(claim), [], set()
+        if any(store.size(name) is not None for name in (DCP_METADATA, MEGATRON_JSON)):
+            raise CheckpointExistsError(
+                f"{store.path()} holds a checkpoint, which would hide the model; choose another "
+                "folder"
+            )
+        model_folder.clear(store)
+        names, files, drafted = model_folder.shard_names(store, len(groups)), [], set()
+        tidy.callback(clean_up, lambda: model_folder.clear(store))
+        model_folder.begin(store, names)
         for number, (name, keys) in enumerate(zip(names, groups, strict=True)):
             rank = number % len(reports)
             files.append(_File(name, rank, keys))
@@ -187,7 +179,7 @@ class _Export:
 
     def write(self, plan: _Plan, rank: int) -> None:
         self._drafted = plan.drafted
-        self._draft = open_checkpoint(url_below(self.address, plan.draft), **self._access)
+        self._draft = open_checkpoint(url_below(self.address, plan.draft), **self._storage.keywords)
         for name, _, keys in (file for file in plan.files if file.rank == rank):
             # Larger elements go first, so that every tensor is aligned without padding.
             keys = sorted(keys, key=lambda key: -self._traced[key].itemsize)
@@ -196,29 +188,25 @@ class _Export:
                 writer.write_file, tensors=tensors, pieces=self._bytes(keys), metadata={}
             )
             nbytes = sum(self._traced[key].nbytes for key in keys)
-            self._guard.run(partial(publish_file, self._guard.store, name, fill, nbytes))
+            self._store.run(partial(publish_file, self._store, name, fill, nbytes))
 
     def publish(self, plan: _Plan, tidy: ExitStack) -> None:
         """The index switches the weights. A config never stands beside weights of another model."""
-        store = self._guard.store
+        store = self._store
         weight_map = {key: file.name for file in plan.files for key in file.keys}
         total_size = sum(traced.nbytes for traced in self._traced.values())
-
-        def switch() -> None:
-            changed = [n for n, data in self._configs.items() if not holds(store, n, data)]
-            changed.sort(key=lambda name: name == CONFIG_NAME)
-            with ExitStack() as drafts:
-                ready = [
-                    drafts.enter_context(draft_file(store, n, partial(put, self._configs[n])))
-                    for n in changed
-                ]
-                if CONFIG_NAME in changed:
-                    store.delete_file(CONFIG_NAME)
-                model_folder.publish_index(store, weight_map, total_size)
-                for publish in ready:
-                    publish()
-
-        self._guard.run(switch)
+        changed = [name for name, data in self._configs.items() if not holds(store, name, data)]
+        changed.sort(key=lambda name: name == CONFIG_NAME)
+        with ExitStack() as drafts:
+            ready = [
+                drafts.enter_context(draft_file(store, name, partial(put, self._configs[name])))
+                for name in changed
+            ]
+            if CONFIG_NAME in changed:
+                store.delete_file(CONFIG_NAME)
+            model_folder.publish_index(store, weight_map, total_size)
+            for publish in ready:
+                publish()
         tidy.close()
 
     def _group(self, limit: int, ranks: int) -> list[list[str]]:

@@ -19,11 +19,13 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from ..adapters.per_rank import PerRank, RandomState
 from ..api.load import load
-from ..api.local import check_is_distributed_checkpoint, load_content_metadata
+from ..api.local import holds_checkpoint, load_content_metadata
+from ..api.opened import open_checkpoint
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointLayoutError
 from ..reporting import issue_warnings, log
-from ..storage.guard import guard_location
+from ..storage.guarded_store import GuardedStore
+from ..storage.location import open_store
 from .hub import WEIGHT_FILES
 from .loading import load_pretrained
 from .output_dir import PREFIX, OutputDir, write_files
@@ -160,8 +162,8 @@ class TrainerMixin(transformers.Trainer):
                 files = side_files(self) if is_first else {}
                 self.__constants = adapter_names(bare_model(self)), files
             if is_first:
-                file = Path(saves.folders.location(step), TRAINER_STATE_NAME)
-                about["state"] = file.read_bytes()
+                folder = self.__open(saves.folders.location(step))
+                about["state"] = folder.read_bytes(TRAINER_STATE_NAME)
             return readers
 
         with CollectiveCall(None, f"describe step {step}", self.__timeout()) as call:
@@ -189,14 +191,14 @@ class TrainerMixin(transformers.Trainer):
     # Loading
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if about := _about(resume_from_checkpoint):
+        if about := self.__about(resume_from_checkpoint):
             if not self.__is_training:  # Otherwise the weights come with the optimizer's state.
                 self.__load({}, resume_from_checkpoint, about)
         elif not self.__load_stock_weights(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint and (about := _about(checkpoint)):
+        if checkpoint and (about := self.__about(checkpoint)):
             rng = PerRank(None, on_resize="keep")
             objects = training_objects(self) | {"rng": rng}
             self.__load(
@@ -222,7 +224,7 @@ class TrainerMixin(transformers.Trainer):
 
     def _load_best_model(self) -> None:
         folder = str(self.state.best_model_checkpoint)
-        if about := _about(folder):
+        if about := self.__about(folder):
             self.__load({}, folder, about)
         elif not self.__load_stock_weights(folder):
             super()._load_best_model()
@@ -242,7 +244,7 @@ class TrainerMixin(transformers.Trainer):
         is_plain = isinstance(model, PreTrainedModel) and not (
             getattr(model, "peft_config", None) or getattr(model, "hf_quantizer", None)
         )
-        if is_plain and any(Path(folder, name).is_file() for name in WEIGHT_FILES):
+        if is_plain and set(WEIGHT_FILES) & set(self.__open(folder).list()):
             load_pretrained(model, Path(folder), timeout=self.__timeout())
             return True
         return False
@@ -250,7 +252,7 @@ class TrainerMixin(transformers.Trainer):
     def __choose(self, wanted: Any) -> Any:
         """The folder to resume from, with a state file that belongs to its checkpoint."""
 
-        def choose(_: object) -> tuple[Any, list[str]]:
+        def choose() -> tuple[Any, list[str]]:
             folder: Any = wanted if wanted is True else os.fspath(wanted)
             notes: list[str] = []
             root = str(self.args.output_dir if folder is True else Path(folder).parent)
@@ -260,26 +262,28 @@ class TrainerMixin(transformers.Trainer):
                 is_last = folder is not True and Path(folder).name == f"{PREFIX}{steps[-1]}"
                 if folder is True or (is_last and folders.status(steps[-1]) == "unfinished"):
                     folder, notes = folders.newest()
-            if isinstance(folder, str) and (about := _about(folder)):
-                guard = guard_location(folder, None, self.__timeout())
-                guard.run(lambda: write_files(guard.store, {TRAINER_STATE_NAME: about["state"]}))
+            if isinstance(folder, str) and (about := self.__about(folder)):
+                write_files(self.__open(folder), {TRAINER_STATE_NAME: about["state"]})
             return folder, notes
 
         with CollectiveCall(None, "choose a checkpoint", self.__timeout()) as call:
-            folder, notes = call.gather_and_decide("looking for checkpoints", lambda: None, choose)
+            folder, notes = call.run_on_first("looking for checkpoints", choose)
         issue_warnings(notes)
         return folder
 
     def __timeout(self) -> Any:
         return self.checkpoint_options.get("timeout", self.args.ddp_timeout)
 
+    def __open(self, folder: str) -> GuardedStore:
+        return open_store(folder, None, self.__timeout())
+
+    def __about(self, folder: str) -> dict[str, Any] | None:
+        """What our Trainer noted in a checkpoint. None for any other folder."""
+        if not holds_checkpoint(self.__open(folder)):
+            return None
+        opened = open_checkpoint(folder, common_tensors=True, timeout=self.__timeout())
+        return (load_content_metadata(preloaded_state_dict=opened.read_common()) or {}).get(_ABOUT)
+
 
 class Trainer(TrainerMixin):
     """Takes the place of transformers' Trainer, with the same arguments."""
-
-
-def _about(folder: str) -> dict[str, Any] | None:
-    """What our Trainer noted in a checkpoint. None for any other folder."""
-    if not check_is_distributed_checkpoint(folder):
-        return None
-    return (load_content_metadata(folder) or {}).get(_ABOUT)

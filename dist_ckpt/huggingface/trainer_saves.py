@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Mapping
 from functools import partial
@@ -28,7 +27,6 @@ class Saves:
         self._started: list[int] = []  # In the order of their saves.
         self._replaced: str | None = None
         self._follow_up: threading.Thread | None = None
-        self._rotating = threading.Lock()
 
     def begin(self, step: int) -> None:
         """Before anything is written into the step's folder."""
@@ -36,16 +34,9 @@ class Saves:
             self.wait()
             self._started.remove(step)
         self._started.append(step)
-
-        def make_room(_: object) -> None:
-            where, self._replaced = self.folders.location(step), None
-            if os.path.lexists(where):
-                with self._rotating:  # Which may be deleting an earlier run's folder of this step.
-                    self._replaced = self.folders.make_room(step)
-            os.makedirs(where, exist_ok=True)
-
         with CollectiveCall(None, f"begin {self.folders.location(step)}", self._timeout) as call:
-            call.gather_and_decide("making the checkpoint's folder", lambda: None, make_room)
+            make = partial(self.folders.make_folder, step)
+            self._replaced = call.run_on_first("making the checkpoint's folder", make)
 
     def start(
         self,
@@ -57,10 +48,20 @@ class Saves:
         best: str | None,
     ) -> None:
         """`files` go beside the checkpoint. Rotation leaves `limit` folders, `best` among them."""
-        tidy = partial(self._tidy, step, files, self._replaced, limit, best)
+        replaced = self._replaced
+
+        def tidy() -> None:
+            try:
+                self.folders.complete(step, files, replaced)
+                if limit and limit > 0:
+                    self.folders.rotate(step, limit, best, self._started)
+            except CheckpointingException as error:
+                log.error(
+                    "Step %d is saved, but the files around it are not in order: %s", step, error
+                )
 
         def committed() -> None:
-            self._follow_up = pending().follow_up(partial(tidy, self._follow_up))
+            self._follow_up = pending().follow_up(tidy, after=self._follow_up)
 
         options = {**self._options, "content_metadata": about}
         internal = {"auto_commit": True, "on_commit": committed}
@@ -89,22 +90,3 @@ class Saves:
         pending().await_clean_ups()
         if self._follow_up:
             self._follow_up.join()
-
-    def _tidy(
-        self,
-        step: int,
-        files: Mapping[str, bytes],
-        replaced: str | None,
-        limit: int | None,
-        best: str | None,
-        previous: threading.Thread | None,
-    ) -> None:
-        if previous:
-            previous.join()
-        try:
-            self.folders.complete(step, files, replaced)
-            if limit and limit > 0:
-                with self._rotating:
-                    self.folders.rotate(step, limit, best, self._started)
-        except CheckpointingException as error:
-            log.error("Step %d is saved, but the files around it are not in order: %s", step, error)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
@@ -17,7 +16,8 @@ from torch import nn
 from ..api.load import load
 from ..api.opened import open_checkpoint
 from ..api.queue import AsyncCallsQueue
-from ..api.save import save
+from ..api.request import request_for
+from ..api.save import start_save
 from ..background.job import EXIT_GRACE_SECONDS
 from ..clock import DEFAULT_TIMEOUT, parse_timeout
 from ..distributed.groups import ALONE
@@ -25,19 +25,13 @@ from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
-from ..reporting import CheckpointStats, StatsCallback, log
-from ..storage.location import Location, StorageOptions
+from ..reporting import StatsCallback, log
+from ..runtime import runtime
+from ..saving.job import SaveJob
+from ..storage.location import Location, Storage, StorageOptions
 from . import files
 from .layout import sharded_state
 from .restoring import Restoration
-
-
-@dataclass(eq=False)
-class _Pending:
-    path: str
-    storage_options: StorageOptions
-    is_first_rank: bool
-    displaces: list[str] = field(default_factory=list)  # To delete once it is committed.
 
 
 class DistCheckpointIO(CheckpointIO):
@@ -66,18 +60,21 @@ class DistCheckpointIO(CheckpointIO):
         share_reads: bool = False,
     ) -> None:
         self.asynchronous = asynchronous
-        self._persistent, self._strategy, self._timeout = persistent, strategy, timeout
-        self._storage_options, self._on_stats = storage_options, on_stats
-        self._ranks_at_once, self._share_reads = ranks_at_once, share_reads
+        self._persistent, self._strategy, self._on_stats = persistent, strategy, on_stats
+        self._storage = Storage(storage_options, timeout)
+        self._loading: dict[str, Any] = self._storage.keywords | {
+            "ranks_at_once": ranks_at_once,
+            "share_reads": share_reads,
+        }
         self._queue: AsyncCallsQueue | None = None  # Made late, since ddp_spawn pickles us.
-        self._pending: list[_Pending] = []
+        self._pending: dict[SaveJob, list[str]] = {}  # With what to delete once it is committed.
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Location, storage_options: StorageOptions = None
     ) -> None:
         """Save from this process alone."""
         apart = copy.copy(self)  # Waiting for the pending saves would need the other ranks.
-        apart._queue, apart._pending = None, []
+        apart._queue, apart._pending = None, {}
         apart._save(partial(sharded_state, checkpoint), path, storage_options, ALONE)
 
     def load_checkpoint(
@@ -94,9 +91,9 @@ class DistCheckpointIO(CheckpointIO):
     def remove_checkpoint(self, path: Location) -> None:
         """Delete a checkpoint, but not before the save that displaces it is committed."""
         if self._pending:
-            self._pending[-1].displaces.append(os.fspath(path))
+            [*self._pending.values()][-1].append(os.fspath(path))
         else:
-            files.delete(os.fspath(path), self._storage_options)
+            files.delete(os.fspath(path), self._storage)
 
     def wait(self) -> None:
         """Wait until all saves are committed. All ranks must call it."""
@@ -118,7 +115,9 @@ class DistCheckpointIO(CheckpointIO):
         *,
         in_background: bool = False,
     ) -> None:
-        options = self._storage_options if storage_options is None else storage_options
+        storage = self._storage
+        if storage_options is not None:
+            storage = storage._replace(options=storage_options)
         state: dict[str, Any] = {}
 
         def prepare() -> str:
@@ -128,40 +127,48 @@ class DistCheckpointIO(CheckpointIO):
         # A name may hold a metric that differs between ranks. The first rank's counts.
         with self._begin(group) as operation:
             target, stand_in = operation.gather_and_decide(
-                "preparing to save", prepare, lambda p: (p[0], files.stand_in_for(p[0], options))
+                "preparing to save", prepare, lambda p: (p[0], files.stand_in_for(p[0], storage))
             )
         in_background = in_background and self.asynchronous and stand_in is None
         self._finalize(lambda queue: queue.finalize_all_but(1 if in_background else 0))
-        for earlier in self._pending:
-            earlier.displaces = [other for other in earlier.displaces if other != target]
-        pending = _Pending(stand_in or target, options, operation.rank == 0)
-        self._pending.append(pending)
-        try:
-            request = save(
-                state,
-                pending.path,
-                self._strategy,
-                async_sharded_save=in_background,
-                process_group=group,
-                timeout=self._timeout,
-                storage_options=options,
-                on_stats=partial(self._committed, pending),
-                # Lightning stores the first rank's timers and scores, and expects them to differ.
-                preprocess_common_before_consistancy_check=lambda _: {},
-            )
-        except BaseException:
-            self._forget([pending])
-            raise
-        if request:
-            self._queue = self._queue or AsyncCallsQueue(self._persistent, timeout=self._timeout)
-            self._queue.schedule_async_request(request)
+        for displaced in self._pending.values():
+            displaced[:] = [other for other in displaced if other != target]
+
+        def tidy_up(has_failed: bool, displaced: list[str]) -> None:
+            if operation.rank == 0 and has_failed:
+                # Lightning would take the directory that it leaves for a checkpoint.
+                files.delete(stand_in or target, storage, only_if_empty=True)
+            elif operation.rank == 0:
+                for old in displaced:
+                    files.delete(old, self._storage)
+
+        with runtime.uninterrupted():
+            try:
+                job = start_save(
+                    state,
+                    stand_in or target,
+                    strategy=self._strategy,
+                    async_sharded_save=in_background,
+                    process_group=group,
+                    on_stats=self._on_stats,
+                    # Lightning stores the first rank's timers and scores, which may differ.
+                    preprocess_common_before_consistancy_check=lambda _: {},
+                    **storage.keywords,
+                )
+            except BaseException:
+                tidy_up(True, [])
+                raise
+            if in_background:
+                self._pending[job] = []
+                job.when_over = lambda: tidy_up(job.error is not None, self._pending.pop(job))
+                self._queue = self._queue or AsyncCallsQueue(
+                    self._persistent, timeout=storage.timeout
+                )
+                self._queue.schedule_async_request(request_for(job))
         if stand_in:
             with self._begin(group) as operation:
-                operation.gather_and_decide(
-                    "replacing the file",
-                    lambda: None,
-                    lambda _: files.replace_with(stand_in, target),
-                )
+                replace = partial(files.replace_with, stand_in, target, storage)
+                operation.run_on_first("replacing the file", replace)
 
     def _poll(self) -> None:
         self._finalize(AsyncCallsQueue.maybe_finalize_async_calls)
@@ -171,7 +178,7 @@ class DistCheckpointIO(CheckpointIO):
 
     def _have_all_stopped(self, group: dist.ProcessGroup | None) -> bool:
         """After an exception: whether the other ranks have one too, or are stuck without us."""
-        patience = min(parse_timeout(self._timeout), EXIT_GRACE_SECONDS)
+        patience = min(parse_timeout(self._storage.timeout), EXIT_GRACE_SECONDS)
         try:
             with CollectiveCall(group, "stop after an exception", patience) as operation:
                 operation.run_on_all("stopping after an exception", lambda: None)
@@ -189,63 +196,25 @@ class DistCheckpointIO(CheckpointIO):
         in_place: bool = False,
     ) -> tuple[str, Restoration | None]:
         """The first rank's path, and what is there if that is ours to read."""
-        timeout, options = self._timeout, self._storage_options
-        restoration = None
-
-        def examine(paths: list[str]) -> tuple[str, bool]:
-            return paths[0], files.is_ours(paths[0], options)
 
         def read(request: dict[str, Any]) -> None:
-            load(
-                request,
-                source,
-                process_group=group,
-                timeout=timeout,
-                storage_options=options,
-                on_stats=self._on_stats,
-                ranks_at_once=self._ranks_at_once,
-                share_reads=self._share_reads,
-            )
+            load(request, source, process_group=group, on_stats=self._on_stats, **self._loading)
 
-        def restore() -> None:
-            nonlocal restoration
-            opened = open_checkpoint(source, timeout=timeout, storage_options=options)
-            restoration = Restoration(
-                opened, read, module, operation.rank, operation.size, in_place
-            )
+        def restoration() -> Restoration:
+            opened = open_checkpoint(source, **self._storage.keywords)
+            return Restoration(opened, read, module, operation.rank, operation.size, in_place)
 
         with self._begin(group) as operation:
-            source, is_ours = operation.gather_and_decide(
-                "examining", lambda: os.fspath(path), examine
+            source, is_ours = operation.run_on_first(
+                "examining",
+                lambda: (os.fspath(path), files.is_ours(os.fspath(path), self._storage)),
             )
-            if is_ours:
-                operation.run_on_all("opening the checkpoint", restore)
-        return source, restoration
+            found = operation.run_on_all("opening the checkpoint", restoration) if is_ours else None
+        return source, found
 
     def _begin(self, group: dist.ProcessGroup | None) -> CollectiveCall:
-        return CollectiveCall(group, "handle a Lightning checkpoint", self._timeout)
+        return CollectiveCall(group, "handle a Lightning checkpoint", self._storage.timeout)
 
     def _finalize(self, finalize: Callable[[AsyncCallsQueue], object]) -> None:
-        if self._queue is None:
-            return
-        try:
+        if self._queue:
             finalize(self._queue)
-        finally:
-            # Those that have left the queue without being committed have failed.
-            failed = len(self._pending) - self._queue.get_num_unfinalized_calls()
-            self._forget(self._pending[:failed])
-
-    def _forget(self, failed: list[_Pending]) -> None:
-        """What they were to displace stays."""
-        for pending in failed:
-            if pending in self._pending:
-                self._pending.remove(pending)
-                if pending.is_first_rank:
-                    files.delete_if_empty(pending.path, pending.storage_options)
-
-    def _committed(self, pending: _Pending, stats: CheckpointStats) -> None:
-        self._pending.remove(pending)
-        for path in pending.displaces if pending.is_first_rank else ():
-            files.delete(path, self._storage_options)
-        if self._on_stats:
-            self._on_stats(stats)

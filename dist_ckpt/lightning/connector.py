@@ -31,7 +31,7 @@ def install() -> None:
 
 def _select_ckpt_path(self: _CheckpointConnector, *args: Any, **kwargs: Any) -> Any:
     if (io := _io_of(self.trainer)) and self.trainer.state.fn == TrainerFn.FITTING:
-        prepare_uploads(self.trainer, io._storage_options)
+        prepare_uploads(self.trainer, io._storage)
     return _stock["_select_ckpt_path"](self, *args, **kwargs)
 
 
@@ -40,13 +40,13 @@ def _parse_ckpt_path(
 ) -> Any:
     io = _io_of(self.trainer)
     if io and (ckpt_path == "last" or (ckpt_path is None and _implies_last(self))):
-        return newest_last(self.trainer, io._storage_options, was_asked_for=ckpt_path == "last")
+        return newest_last(self.trainer, io._storage, was_asked_for=ckpt_path == "last")
     return _stock["_parse_ckpt_path"](self, state_fn, ckpt_path, *args, **kwargs)
 
 
 def _hpc_resume_path(self: _CheckpointConnector) -> Any:
     if io := _io_of(self.trainer):
-        return newest_hpc(self.trainer, io._storage_options)
+        return newest_hpc(self.trainer, io._storage)
     return _stock["_hpc_resume_path"].fget(self)
 
 

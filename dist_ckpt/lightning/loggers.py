@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ..errors import CheckpointingException
-from ..storage.location import StorageOptions
+from ..storage.location import Storage
 from . import files
 from .checkpoint_io import DistCheckpointIO
 
@@ -23,7 +23,7 @@ from .checkpoint_io import DistCheckpointIO
 _TAKE_COPIES = (MLFlowLogger, WandbLogger)
 
 
-def prepare_uploads(trainer: pl.Trainer, options: StorageOptions) -> None:
+def prepare_uploads(trainer: pl.Trainer, storage: Storage) -> None:
     for logger in trainer.loggers:
         if not getattr(logger, "_log_model", False):
             continue
@@ -38,7 +38,7 @@ def prepare_uploads(trainer: pl.Trainer, options: StorageOptions) -> None:
                 'add_file_policy="immutable" would read too late; leave that argument out'
             )
         elif not isinstance(logger._scan_and_log_checkpoints, _Uploader):
-            logger._scan_and_log_checkpoints = _Uploader(logger, options)  # type: ignore[method-assign, assignment]
+            logger._scan_and_log_checkpoints = _Uploader(logger, storage)  # type: ignore[method-assign, assignment]
 
 
 def watches_saves(logger: Logger, trainer: pl.Trainer) -> bool:
@@ -54,8 +54,8 @@ def watches_saves(logger: Logger, trainer: pl.Trainer) -> bool:
 class _Uploader:
     """In the place of a logger's scan, shows it each new checkpoint as a file of Lightning's."""
 
-    def __init__(self, logger: Any, options: StorageOptions) -> None:
-        self._logger, self._options = logger, options
+    def __init__(self, logger: Any, storage: Storage) -> None:
+        self._logger, self._storage = logger, storage
         self._uploaded: dict[str, float] = {}
 
     def __call__(self, callback: ModelCheckpoint) -> None:
@@ -63,8 +63,8 @@ class _Uploader:
         times = {
             path: time
             for path in paths
-            if not files.is_unfinished(path, self._options)
-            and (time := files.saved_at(path, self._options))
+            if not files.is_unfinished(path, self._storage)
+            and (time := files.saved_at(path, self._storage))
         }
         # The logger calls the one that it gets last the latest.
         for path in sorted(times, key=lambda path: (times[path], path == callback.last_model_path)):
@@ -74,12 +74,12 @@ class _Uploader:
 
     def _upload(self, callback: ModelCheckpoint, path: str) -> None:
         scan = type(self._logger)._scan_and_log_checkpoints
-        if not files.is_ours(path, self._options):
+        if not files.is_ours(path, self._storage):
             scan(self._logger, _narrowed(callback, path, path))
             return
         with tempfile.TemporaryDirectory() as folder:
             file = os.path.join(folder, os.path.basename(path))
-            torch.save(DistCheckpointIO(storage_options=self._options).load_checkpoint(path), file)
+            torch.save(DistCheckpointIO(**self._storage.keywords).load_checkpoint(path), file)
             scan(self._logger, _narrowed(callback, path, file))
 
 

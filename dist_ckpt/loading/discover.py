@@ -42,7 +42,7 @@ from ..serialization.limits import MAX_PICKLE_BYTES, limited_size
 from ..serialization.records import Records, verified_records
 from ..state.leaves import StateDict
 from ..state.notes import Notes
-from ..storage.guard import GuardedStore, StallGuard
+from ..storage.guarded_store import GuardedStore
 from ..storage.prefetch import prefetch
 from ..storage.store import Checksum, MissingFileError, Store, read_pieces
 from .common_file import CommonFile, SaveFiles
@@ -67,6 +67,10 @@ class CheckpointRef(NamedTuple):
 
 def locate(store: GuardedStore, *, verify: bool, distributed_only: bool = False) -> CheckpointRef:
     """`distributed_only` passes over the formats that are a file or an index of files."""
+    return store.run(partial(_locate_steadily, store, verify, distributed_only))
+
+
+def _locate_steadily(store: GuardedStore, verify: bool, distributed_only: bool) -> CheckpointRef:
     before = None
     # A commit or a deletion changes the top files one by one, which can look like damage.
     while True:
@@ -253,18 +257,20 @@ def _load_strategy(store: Store, found: Format, given: object) -> LoadShardedStr
 
 
 class Checkpoint:
-    """An opened checkpoint. Call the constructor and the methods under `guard.run`."""
+    """An opened checkpoint. Call the constructor and the methods under `store.run`."""
 
-    def __init__(self, guard: StallGuard, located: CheckpointRef, strategy: object = None) -> None:
-        self.located, self.guard = located, guard
-        guard.explain_damage = partial(_check_still_there, guard.store, located)
-        self.store = guard.retry_missing(lambda: _resolved(guard.store, located))
+    def __init__(
+        self, store: GuardedStore, located: CheckpointRef, strategy: object = None
+    ) -> None:
+        self.located = located
+        store.guard.explain_damage = partial(_check_still_there, store, located)
+        self.store = store.retry_missing(lambda: _resolved(store, located))
         loader = _load_strategy(self.store, located.format, strategy)
         self.reader: CheckpointReader
         self.common_file: CommonFile | None = None  # None if another library wrote it.
         self._extended: CheckpointReader | None = None
         if located.record is None:
-            guard.retry_missing(self._check_same_foreign_metadata)
+            store.retry_missing(self._check_same_foreign_metadata)
             if located.file and isinstance(loader, FileLoadStrategy):
                 self.reader = loader.open_file(self.store, located.file)
             else:
@@ -335,7 +341,7 @@ class Checkpoint:
 def _check_still_there(store: GuardedStore, located: CheckpointRef, error: Exception) -> None:
     """Files that are missing are no damage if their checkpoint has been pruned or replaced."""
     try:
-        now = locate(store, verify=False)
+        now = locate(store.another(), verify=False)  # Whose errors are not explained in turn.
         saves = {(own.record and own.record.folder, own.foreign_metadata) for own in (now, located)}
         if len(saves) == 1:
             return
@@ -355,7 +361,7 @@ def _matcher(reader: CheckpointReader) -> Matcher:
 
 
 def open_checkpoint(
-    guard: StallGuard, strategy: object = None, *, verify: bool = True
+    store: GuardedStore, strategy: object = None, *, verify: bool = True
 ) -> Checkpoint:
     """Open a checkpoint without regard to other ranks."""
-    return guard.run(lambda: Checkpoint(guard, locate(guard.store, verify=verify), strategy))
+    return store.run(partial(Checkpoint, store, locate(store, verify=verify), strategy))

@@ -45,7 +45,7 @@ class ShardLoader:
 
     def __init__(self, checkpoint: Checkpoint, shards: LocalShards, strict: StrictHandling) -> None:
         self._reader, matcher = checkpoint.serving(shards.layout)
-        self._shards, self._guard = shards, checkpoint.guard
+        self._shards, self._guard = shards, checkpoint.store.guard
         self._sources, self.unexpected = matcher.match(shards.layout, strict)
         self.warnings: list[str] = []
         self.nbytes = 0

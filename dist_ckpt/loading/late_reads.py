@@ -40,12 +40,12 @@ def await_late_reads(wanted: Callable[[], Iterable[object]], timeout: float) -> 
     """Wait until no read that was given up on can change the `wanted` tensors."""
     deadline = clock.now() + timeout
     for ended, (guard, tensors) in runtime.part(_Reads).copy().items():
-        if not (guard.abandoned and _overlap(_spans(tensors), _spans(wanted()))):
+        if not (guard.is_abandoned and _overlap(_spans(tensors), _spans(wanted()))):
             continue
         while not ended.wait(0.05):
             if clock.now() > deadline:
                 raise CheckpointTimeoutError(
-                    f"A load from {guard.store.path()} was given up on, but is still reading into "
+                    f"A load from {guard.path} was given up on, but is still reading into "
                     "these tensors. Wait until that storage answers, load into new tensors, or "
                     "restart the process"
                 )

@@ -26,7 +26,6 @@ from ..state.leaves import StateDict
 from ..state.notes import is_part_of
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
-from ..storage.guard import StallGuard
 from ..storage.location import Location, StorageOptions, open_store
 from .conflicts import check_unrestored, separate_differing_ties
 from .discover import Checkpoint, CheckpointRef, locate
@@ -120,7 +119,7 @@ class Load:
     def stats(self) -> CheckpointStats:
         return CheckpointStats(
             operation="load",
-            location=self._guard.store.path(),
+            location=self._store.path(),
             rank=self._operation.rank,
             nbytes=self._loader.nbytes,
             planning_seconds=self._stopwatch.seconds["planning"],
@@ -131,11 +130,9 @@ class Load:
         """Returns the location, and the settings on which the ranks must agree."""
         self.options = options
         self._decoder = Decoder(verify=options.verify)
-        store = open_store(options.location, options.storage_options)
-        self._guard = StallGuard(
-            store, self._operation.timeout, retry_missing_files=self._operation.size > 1
-        )
-        return store.path(), {
+        self._store = open_store(options.location, options.storage_options, self._operation.timeout)
+        self._store.guard.retry_missing_files = self._operation.size > 1
+        return self._store.path(), {
             "strict": options.strict in MINDING_MISSING,
             "validate_access_integrity": options.validate,
             "ranks_at_once": options.ranks_at_once,
@@ -148,9 +145,8 @@ class Load:
         for name, value in settings.items():
             if any(own[name] != value for _, own in reports):
                 raise CheckpointingException(f"All ranks must pass the same {name}")
-        find = partial(locate, self._guard.store, verify=self.options.verify)
         try:
-            located = self._guard.run(find)
+            located = locate(self._store, verify=self.options.verify)
         except CheckpointNotFoundError as error:
             for rank, (other, _) in enumerate(reports):
                 if other != where:
@@ -158,19 +154,17 @@ class Load:
                     raise CheckpointNotFoundError(message) from error
             raise
         if self.options.with_manifest:
-            store = self._guard.store
-            folder = store.child(located.folder) if located.folder else store
-            self._guard.run(partial(require_manifest, folder))
+            self._store.run(partial(require_manifest, self._store.child(located.folder)))
         return located, where
 
     def _open(self, located: CheckpointRef, first_location: str) -> None:
-        guard, strategy = self._guard, self.options.strategy
-        guard.use_cores(self._operation.communicator.cores())
+        store, strategy = self._store, self.options.strategy
+        store.use_cores(self._operation.communicator.cores())
         try:
-            self._checkpoint = guard.run(lambda: Checkpoint(guard, located, strategy))
+            self._checkpoint = store.run(lambda: Checkpoint(store, located, strategy))
         except CheckpointNotFoundError as error:
             # Paths may differ, as long as they lead to copies of one save.
-            if (own := guard.store.path()) == first_location:
+            if (own := store.path()) == first_location:
                 raise
             message = _different_paths(first_location, self._operation.rank, own)
             raise CheckpointingException(message) from error
@@ -178,7 +172,6 @@ class Load:
     def _request(self, state: Mapping[Any, Any]) -> _Request:
         options, operation = self.options, self._operation
         self._source = source = CheckpointSource(
-            self._guard,
             self._checkpoint,
             self._decoder,
             options.memory_budget,
@@ -217,14 +210,12 @@ class Load:
 
     def _match(self) -> LocalShards:
         shards, strict = LocalShards(self._tree.leaves), self.options.strict
-        self._loader = self._guard.run(lambda: ShardLoader(self._checkpoint, shards, strict))
+        self._loader = self._store.run(lambda: ShardLoader(self._checkpoint, shards, strict))
         return shards
 
     def _memory_need(self) -> MemoryNeed:
         store, record = self._checkpoint.store, self._checkpoint.located.record
-        common = (
-            record.common.size if record else self._guard.run(lambda: store.size(COMMON_PT) or 0)
-        )
+        common = record.common.size if record else store.size(COMMON_PT) or 0
         transient = self.options.memory_budget + _COMMON_STATE_COPIES * common
         return MemoryNeed(host_name(), free_memory(), transient, self._loader.bytes_to_allocate())
 
@@ -273,7 +264,7 @@ class Load:
             self._common = read_own_values(self._source, stored, self._tree, others, plan.unasked)
             self._tree.absorb(self._common)
             fill = partial(self._loader.fill, blocking_copies=options.blocking_copies)
-            self._values = self._guard.run(partial(fill, self._decoder, budget, parts))
+            self._values = self._store.run(partial(fill, self._decoder, budget, parts))
 
     def _assemble(self) -> None:
         self._loader.finish()

@@ -12,7 +12,7 @@ from ..errors import CheckpointNotFoundError, CheckpointStorageError, abridge
 from ..plugins.files import FileLoadStrategy
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import all_load_strategies
-from ..storage.guard import GuardedStore
+from ..storage.guarded_store import GuardedStore
 
 NEMO_FOLDERS = ("weights", "model_weights")
 

@@ -16,7 +16,6 @@ from ..state.kinds import Path
 from ..state.leaves import InferredShard, ShardedTensor, StateDict
 from ..state.notes import Notes
 from ..state.shards import LocalShards
-from ..storage.guard import StallGuard
 from .discover import Checkpoint
 from .fill import ShardLoader
 
@@ -24,14 +23,13 @@ from .fill import ShardLoader
 class CheckpointSource:
     def __init__(
         self,
-        guard: StallGuard,
         checkpoint: Checkpoint,
         decoder: Decoder,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
         *,
         blocking_copies: bool = False,
     ) -> None:
-        self._guard, self._checkpoint, self.decoder = guard, checkpoint, decoder
+        self._store, self._checkpoint, self.decoder = checkpoint.store, checkpoint, decoder
         self._memory_budget, self._is_blocking = memory_budget, blocking_copies
         reader = checkpoint.reader
         self.tensors, self.object_keys = reader.tensors, reader.object_keys
@@ -40,11 +38,11 @@ class CheckpointSource:
         self.whole_values: StateDict | None = None  # If `plain_values` has read all there is.
 
     def notes(self) -> Notes:
-        return self._guard.run(lambda: self._checkpoint.notes)
+        return self._store.run(lambda: self._checkpoint.notes)
 
     def placed_tensors(self) -> Mapping[str, tuple[Path, TensorInfo]]:
         if file := self._checkpoint.common_file:
-            plain = self._guard.run(lambda: file.tensors)
+            plain = self._store.run(lambda: file.tensors)
             return {key: (own.path, own.info) for key, own in plain.items()}
         paths = self._checkpoint.reader.key_paths
         return {
@@ -60,10 +58,10 @@ class CheckpointSource:
     def read_common(self, skipped: Collection[str] = ()) -> StateDict:
         if self.whole_values is not None:
             return self.whole_values
-        return self._guard.run(lambda: self._checkpoint.read_common(self.decoder, skipped))
+        return self._store.run(lambda: self._checkpoint.read_common(self.decoder, skipped))
 
     def chunks(self, key: str) -> Sequence[Box]:
-        return self._guard.run(lambda: self._checkpoint.reader.chunks(key))
+        return self._store.run(lambda: self._checkpoint.reader.chunks(key))
 
     def strides(self, key: str) -> Sequence[int] | None:
         file = None if key in self.tensors else self._checkpoint.common_file
@@ -74,7 +72,7 @@ class CheckpointSource:
         if not (targets and (file := self._checkpoint.common_file)):
             return
         job = ReadJob([], [], self.decoder.verify, self._memory_budget)
-        filled = self._guard.run(lambda: file.read_in_place(targets, job))
+        filled = self._store.run(lambda: file.read_in_place(targets, job))
         if rest := [
             InferredShard.of(key, own, tuple(own.shape), (0,) * own.ndim, 0, Copies.FIRST)
             for key, own in targets.items()
@@ -88,4 +86,4 @@ class CheckpointSource:
             loader = ShardLoader(self._checkpoint, shards, StrictHandling.RAISE_UNEXPECTED)
             return loader.fill(self.decoder, self._memory_budget, blocking_copies=self._is_blocking)
 
-        return self._guard.run(work)
+        return self._store.run(work)

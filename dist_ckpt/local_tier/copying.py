@@ -24,8 +24,7 @@ from ..reporting import CheckpointStats
 from ..saving.prepare import PreparedSave
 from ..saving.publisher import Publisher
 from ..saving.staging import Snapshot
-from ..storage.guard import StallGuard
-from ..storage.local import LocalStore
+from ..storage.location import open_store
 from ..storage.store import Store
 from .folders import COPIES, OWN, HeldFile, LocalSave, copy_name, held_files, local_saves
 from .hosts import Hosts
@@ -98,7 +97,7 @@ class LocalWrite:
             self.hosts.run(delete)
         if self.operation.rank == 0:
             self._publisher = Publisher(
-                StallGuard(LocalStore(self._location), self.operation.timeout),
+                open_store(self._location, None, self.operation.timeout),
                 self._strategy,
                 self.save.folder,
                 overwrite=True,

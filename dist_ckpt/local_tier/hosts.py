@@ -14,8 +14,7 @@ from typing import NamedTuple, TypeVar
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointCorruptError, CheckpointingException, CheckpointStorageError
 from ..reporting import log
-from ..storage.guard import StallGuard
-from ..storage.local import LocalStore
+from ..storage.location import open_store
 from ..storage.store import Store
 from .identity import Identity, identity_of_root, read_identity, write_identity
 from .peers import SECRET_BYTES, Address, Peer, PeerServer, address_towards
@@ -32,7 +31,7 @@ class TierOptions:
     copies: int | None
     run_id: str | None
     address: str | None
-    root: Callable[[], StallGuard] | None
+    root: Callable[[], Store] | None
 
 
 class Host(NamedTuple):
@@ -57,7 +56,7 @@ class Hosts:
         start = operation.gather_and_decide(
             _PHASE, lambda: (options.run_id, options.copies), partial(_start, options)
         )
-        self.directory = os.path.join(LocalStore(options.directory).path(), start.folder)
+        self.directory = os.path.join(options.directory, start.folder)
         self._secret = start.secret
         operation.run_on_all(_PHASE, partial(self._try, partial(self._sign, start.marker), None))
         ranks, self.identity, self.is_settled = operation.gather_and_decide(
@@ -95,13 +94,10 @@ class Hosts:
         if self._rank == 0 and self.copies < (start.copies or 0):
             log.warning("local_copies is %d, but the job has %d host(s)", start.copies, len(ranks))
 
-    def guard(self) -> StallGuard:
-        """Of the run's folder on this host."""
-        return StallGuard(LocalStore(self.directory), self._timeout)
-
     def run(self, work: Callable[[Store], Result]) -> Result:
-        guard = self.guard()
-        return guard.run(partial(work, guard.store))
+        """`work` gets the run's folder on this host."""
+        store = open_store(self.directory, None, self._timeout)
+        return store.run(partial(work, store))
 
     def peer(self, host: int) -> Peer:
         if (address := self.all[host].address) is None:
@@ -137,10 +133,8 @@ class Hosts:
 def _start(options: TierOptions, settings: list[tuple[str | None, int | None]]) -> _Start:
     if len(set(settings)) > 1:
         raise CheckpointingException("All ranks must pass the same run_id and local_copies")
-    identity, root = Identity(options.run_id or ""), None
-    if options.root:
-        root = (guard := options.root()).store
-        identity = guard.run(partial(identity_of_root, root))
+    root = options.root() if options.root else None
+    identity = identity_of_root(root) if root else Identity(options.run_id or "")
     marker, secret = f"ranks-{uuid.uuid4().hex}", secrets.token_bytes(SECRET_BYTES)
     return _Start(identity, identity.folder(root), secret, marker, options.copies)
 

@@ -48,7 +48,7 @@ class PeerServer:
     """Threads of a rank, which only read. They end with `close`, or with the process."""
 
     def __init__(self, folder: str, host: str, secret: bytes, timeout: float) -> None:
-        self._folder, self._secret, self._timeout = os.path.realpath(folder), secret, timeout
+        self._folder, self._secret, self._timeout = folder, secret, timeout
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self._listener.settimeout(None)
@@ -85,8 +85,9 @@ class PeerServer:
 
     def _send(self, connection: socket.socket, name: str, offset: int, length: int) -> None:
         try:
-            path = os.path.realpath(os.path.join(self._folder, name))
-            is_inside = path.startswith(self._folder + os.sep) and os.path.isfile(path)
+            folder = os.path.realpath(self._folder)
+            path = os.path.realpath(os.path.join(folder, name))
+            is_inside = path.startswith(folder + os.sep) and os.path.isfile(path)
             if not is_inside or os.path.getsize(path) < offset + length:
                 raise FileNotFoundError(name)
             file = open(path, "rb", buffering=0)  # noqa: SIM115

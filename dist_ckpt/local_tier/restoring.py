@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from ..api.opened import open_checkpoint
+from ..api.opened import open_checkpoint, short_files
 from ..commit.record import DCP_METADATA, current_record, folder_time
 from ..distributed.rounds import CollectiveCall
 from ..errors import (
@@ -18,7 +19,7 @@ from ..errors import (
 )
 from ..reporting import log
 from ..storage.local import LocalStore
-from ..storage.location import Location, OpenedLocation
+from ..storage.location import Location, OpenedLocation, open_store
 from ..storage.store import Store
 from .folders import COPIES, HeldFile, LocalSave, Source, UnionStore, held_files, local_saves
 from .hosts import Hosts
@@ -84,9 +85,8 @@ class LocalSteps:
 
     def _check(self, location: OpenedLocation) -> None:
         with self._begin() as operation:
-            self.metrics = operation.gather_and_decide(
-                "checking a local step", lambda: None, lambda _: check_whole(location)
-            )
+            check = partial(check_whole, location, operation.timeout)
+            self.metrics = operation.run_on_first("checking a local step", check)
 
     def _gather(self, save: LocalSave, verify: bool, stack: ExitStack) -> tuple[UnionStore, bool]:
         """The save's files, and whether it was ever committed, as any copy shows."""
@@ -121,11 +121,10 @@ class LocalSteps:
             return []
 
 
-def check_whole(location: OpenedLocation) -> Mapping[str, float]:
+def check_whole(location: OpenedLocation, timeout: float | timedelta | None) -> Mapping[str, float]:
     """Raises unless all files are there, before a load changes anything. Returns the metrics."""
-    if (record := current_record(location.store)) is None:
+    if (record := current_record(open_store(location, None, timeout))) is None:
         raise CheckpointCorruptError(f"No host has the commit record of {location}")
-    files = open_checkpoint(location).files()
-    if faults := [name for name, size, needed in files if size is None or size < needed]:
+    if faults := short_files(open_checkpoint(location, timeout=timeout).files()):
         raise CheckpointCorruptError(f"No host has the whole of {abridge(faults, 3)}")
     return record.metrics

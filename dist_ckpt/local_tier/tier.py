@@ -90,7 +90,7 @@ class LocalTier:
             own = _Running(LocalWrite(operation, hosts, step, prepared, taken[0], seconds))
             pending().unattended.add(own.write)
             before = self._running[-1].thread if self._running else None
-            own.thread = pending().follow_up(partial(self._run, own, before))
+            own.thread = pending().follow_up(partial(self._run, own), before)
             self._running.append(own)
         issue_warnings(() if staged else prepared.warnings)
 
@@ -163,11 +163,9 @@ class LocalTier:
             self._hosts.close()
         self._hosts = None
 
-    def _run(self, own: _Running, before: threading.Thread | None) -> None:
+    def _run(self, own: _Running) -> None:
         write, failure = own.write, None
         try:
-            if before:
-                before.join()
             write.run(self._worker, partial(self._is_obsolete, write))
             self.note_whole(write.save.step, write.save)
             self._failed.clear()

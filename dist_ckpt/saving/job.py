@@ -41,7 +41,7 @@ class SaveJob(Job):
     """It keeps no reference to the caller's state, so a pending save holds no tensor alive."""
 
     def __init__(self, operation: CollectiveCall, prepared: PreparedSave) -> None:
-        self._where = prepared.guard.store.path()
+        self._where = prepared.store.path()
         super().__init__(operation, f"the save to {self._where}", "writing")
         self.prepared = prepared
         self.snapshot: Snapshot | None = None
@@ -53,7 +53,7 @@ class SaveJob(Job):
         self._publisher = None
         if operation.rank == 0:
             self._publisher = Publisher(
-                prepared.guard,
+                prepared.store,
                 options.strategy,
                 prepared.folder,
                 overwrite=options.overwrite,
@@ -158,9 +158,9 @@ class SaveJob(Job):
     def _check_shared(self) -> None:
         if self._publisher:  # It has just written the claim.
             return
-        guard, folder = self.prepared.guard, self.prepared.folder
+        store, folder = self.prepared.store, self.prepared.folder
         try:
-            guard.run(partial(guard.store.existing_size, f"{folder}/{CLAIM}"))
+            store.existing_size(f"{folder}/{CLAIM}")
         except MissingFileError:
             if (own := redact_url(self._options.location)) != self.prepared.first_location:
                 raise CheckpointStorageError(
@@ -169,7 +169,7 @@ class SaveJob(Job):
                     f"{own}. All ranks must name the same directory"
                 ) from None
             raise CheckpointStorageError(
-                f"This rank does not see {guard.store.path(folder)}, which rank 0 "
+                f"This rank does not see {store.path(folder)}, which rank 0 "
                 "created. All ranks must save to one shared directory, not to node-local disks, "
                 "and no other job may be saving there. CheckpointManager's local_dir is for those"
             ) from None
@@ -193,7 +193,7 @@ class SaveJob(Job):
                 )
                 self._nbytes = sum(chunk.nbytes for chunk in (*share.tensors, *share.objects))
                 # A guard of its own, so that cancelling the write does not prevent cleaning up.
-                receipt = share.write(self.prepared.guard.another(), self._progress.is_lost)
+                receipt = share.write(self.prepared.store.another(), self._progress.is_lost)
         except Cancelled:
             return None
         except BaseException:

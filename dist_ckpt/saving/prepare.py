@@ -21,7 +21,7 @@ from ..planning.table import ShardTable, pack_layout
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import StatsCallback
 from ..state.leaves import StateDict
-from ..storage.guard import StallGuard
+from ..storage.guarded_store import GuardedStore
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.urls import redact_url
 from .finite import FiniteCheck
@@ -82,7 +82,7 @@ class SaveOptions:
 @dataclass(frozen=True, kw_only=True)
 class PreparedSave:
     options: SaveOptions
-    guard: StallGuard
+    store: GuardedStore
     folder: str
     rank_plan: RankPlan
     plan_reused: bool
@@ -97,7 +97,7 @@ class _Described(NamedTuple):
     """What one rank knows before it has heard from the others."""
 
     options: SaveOptions
-    guard: StallGuard
+    store: GuardedStore
     local: LocalState
     summary: Summary | None  # None in a single process.
     offers: dict[str, RankPlan]
@@ -147,7 +147,7 @@ def prepare(
         )
         if revisions is None:
             break
-    own.guard.use_cores(operation.communicator.cores())
+    own.store.use_cores(operation.communicator.cores())
     plan = own.offers[plan_id] if plan_id else _plan_anew(operation, own)
     if own.options.validate:
         operation.communicator.may_be_out_of_step = False
@@ -157,7 +157,7 @@ def prepare(
         compare_samples(operation, own.local, plan.samples)
     prepared = PreparedSave(
         options=own.options,
-        guard=own.guard,
+        store=own.store,
         folder=folder,
         rank_plan=plan,
         plan_reused=plan_id is not None,
@@ -176,8 +176,8 @@ def _describe(
     options: SaveOptions,
     revisions: Revisions | None,
 ) -> _Described:
-    store = open_store(options.location, options.storage_options)
-    guard = StallGuard(store, operation.timeout, retry_missing_files=operation.size > 1)
+    store = open_store(options.location, options.storage_options, operation.timeout)
+    store.guard.retry_missing_files = operation.size > 1
     local = LocalState(
         state,
         options.content_metadata,
@@ -198,7 +198,7 @@ def _describe(
     if operation.size > 1:
         summary = summarize(local, options.preprocess_common, options.validate)
     offers = operation.group.part(PlanCache).offers(_plan_context(options), local.layout)
-    return _Described(options, guard, local, summary, offers)
+    return _Described(options, store, local, summary, offers)
 
 
 def _settings(options: SaveOptions) -> dict[str, object]:

@@ -33,7 +33,7 @@ from ..reporting import log
 from ..serialization.decoding import Decoder
 from ..serialization.encoding import encode_as_loaded
 from ..serialization.manifest import file_digests, write_manifest
-from ..storage.guard import StallGuard
+from ..storage.guarded_store import GuardedStore
 from ..storage.prefetch import overlap_round_trips
 from ..storage.store import Checksum, Store, open_range, walk
 from .rank_write import WriteReceipt
@@ -42,7 +42,7 @@ from .rank_write import WriteReceipt
 class Publisher:
     def __init__(
         self,
-        guard: StallGuard,
+        store: GuardedStore,
         strategy: SaveShardedStrategy,
         folder: str,
         *,
@@ -51,13 +51,13 @@ class Publisher:
         with_manifest: bool,
         common_as_item: bool,
     ) -> None:
-        self._guard = guard
+        self._store = store
         self._strategy = strategy
         self._digests: dict[str, str] | None = {} if with_manifest else None
         # In a bucket, a late deletion of the top COMMON_PT could take a later save's only copy.
-        self._has_item = common_as_item and not guard.store.has_atomic_put
-        kind = transaction_type(guard.store)
-        self._transaction = kind(guard.store, folder, overwrite=overwrite, metrics=metrics)
+        self._has_item = common_as_item and not store.has_atomic_put
+        kind = transaction_type(store)
+        self._transaction = kind(store, folder, overwrite=overwrite, metrics=metrics)
         # A save may be dropped while it is being committed in the background.
         self._lock = threading.Lock()
         self.warnings = self._transaction.warnings
@@ -67,13 +67,13 @@ class Publisher:
         return self._transaction.has_replaced_files
 
     def claim(self) -> None:
-        store = self._guard.store
+        store = self._store
         # If the check fails beside the claim, `clean_up` takes the claim back.
         steps = partial(check_nothing_is_hidden, store), self._transaction.claim
-        self._guard.run(partial(overlap_round_trips, store, *steps))
+        self._store.run(partial(overlap_round_trips, store, *steps))
 
     def prepare(self, tensors: Mapping[str, TensorInfo], written: Sequence[WriteReceipt]) -> None:
-        store, strategy, folder = self._guard.store, self._strategy, self._transaction.folder
+        store, strategy, folder = self._store, self._strategy, self._transaction.folder
         receipts = [receipt for receipt, _ in written]
         own_files = store.child(folder)
 
@@ -96,24 +96,24 @@ class Publisher:
             )
 
         with self._lock:
-            self._guard.run(work)
+            self._store.run(work)
 
     def publish(self) -> None:
         with self._lock:
             try:
-                self._guard.run(self._transaction.publish)
+                self._store.run(self._transaction.publish)
             except CheckpointTimeoutError as error:  # The call that hangs may be the commit.
-                doubt = in_doubt(self._guard.store.path())
+                doubt = in_doubt(self._store.path())
                 raise CheckpointTimeoutError(f"{error}. {doubt}") from error
 
     def publish_manifest(self) -> None:
         """After the commit, since it lists the top files too."""
         if (digests := self._digests) is None:
             return
-        store = self._guard.store
+        store = self._store
         top = [DCP_METADATA, MEGATRON_JSON, *([] if self._has_item else [COMMON_PT])]
         try:
-            self._guard.run(lambda: write_manifest(store, digests | file_digests(store, top)))
+            self._store.run(lambda: write_manifest(store, digests | file_digests(store, top)))
         except CheckpointingException as error:
             raise public_type(error)(
                 f"The save is committed, but its {INTEGRITY} could not be written: {error}"
@@ -123,8 +123,8 @@ class Publisher:
         """Delete what the save replaced, or its own files if it was not committed."""
         try:
             with self._lock:
-                if not self._guard.abandoned:
-                    self._guard.run(self._transaction.clean_up)
+                if not self._store.guard.is_abandoned:
+                    self._store.run(self._transaction.clean_up)
         except CheckpointingException as error:
             log.warning("Files that are of no use stay until the next save there: %s", error)
         finally:
@@ -132,12 +132,12 @@ class Publisher:
 
     def _foreign_files(self) -> list[str]:
         """The data files of another library's checkpoint that this save is replacing."""
-        store = self._guard.store
+        store = self._store
         has_metadata = store.size(DCP_METADATA) is not None  # Megatron's zarr has only the marker.
         try:
             if (not has_metadata and store.size(MEGATRON_JSON) is None) or current_record(store):
                 return []
-            reader = Checkpoint(self._guard, locate(store, verify=False)).reader
+            reader = Checkpoint(store, locate(store, verify=False)).reader
         except CheckpointStorageError:
             raise
         except CheckpointingException as error:
@@ -145,7 +145,7 @@ class Publisher:
                 self.warnings.append(f"The replaced checkpoint's files may be left behind: {error}")
             return []
         finally:
-            self._guard.explain_damage = None  # This save is about to replace it.
+            store.guard.explain_damage = None  # This save is about to replace it.
         return sorted(reader.data_files()) if isinstance(reader, ForeignReader) else []
 
 

@@ -12,7 +12,7 @@ from ..commit.rename import write_common
 from ..geometry import Shape
 from ..plugins.writing import Chunk, EarlierSave, SaveShardedStrategy, TensorChunk, WriteJob
 from ..serialization.packing import Members, rough_size, write_archive
-from ..storage.guard import StallGuard
+from ..storage.guarded_store import GuardedStore
 from ..storage.prefetch import overlap_round_trips
 from ..storage.store import Checksum
 from .finite import FiniteCheck
@@ -43,34 +43,34 @@ class RankWrite:
     flat_cells: Mapping[str, Shape] = field(default_factory=dict)
     earlier: EarlierWrite | None = None  # None if the run does not reuse files.
 
-    def write(self, guard: StallGuard, cancelled: Callable[[], bool] = bool) -> WriteReceipt:
+    def write(self, store: GuardedStore, cancelled: Callable[[], bool] = bool) -> WriteReceipt:
         """Returns once the share is durable."""
-        store = guard.store.child(self.folder)
+        folder = store.child(self.folder)
         fill = partial(write_archive, members=self.common)
-        common = partial(write_common, store, fill, rough_size(self.common))
+        common = partial(write_common, folder, fill, rough_size(self.common))
 
         def work() -> WriteReceipt:
             if self.finite:
-                self.finite.run(self.tensors, self.common, guard.note_progress)
+                self.finite.run(self.tensors, self.common, store.guard.note_progress)
             job = WriteJob(
-                store,
+                folder,
                 self.rank,
                 self.tensors,
                 self.objects,
                 self.note,
-                guard.timeout,
+                store.guard.timeout,
                 self.flat_cells,
-                self._earlier_save(guard),
+                self._earlier_save(store),
             )
             if not self.common:
                 return WriteReceipt(self.strategy.write(job), None)
             shards = partial(self.strategy.write, job)
             return WriteReceipt(*overlap_round_trips(store, shards, common))
 
-        return guard.run(work, cancelled)
+        return store.run(work, cancelled)
 
-    def _earlier_save(self, guard: StallGuard) -> EarlierSave | None:
-        if self.earlier is None or (above := guard.store.above()) is None:
+    def _earlier_save(self, store: GuardedStore) -> EarlierSave | None:
+        if self.earlier is None or (above := store.above()) is None:
             return None
         (run, name), (folder, receipt) = above, self.earlier
         own = pickle.loads(receipt) if isinstance(receipt, bytes) else receipt

@@ -15,7 +15,6 @@ from ..errors import CheckpointStorageError
 from ..geometry import Box, Shape
 from ..planning.layout import TensorInfo
 from ..plugins.writing import Chunk, SaveShardedStrategy, TensorChunk
-from ..storage.guard import StallGuard
 from ..storage.location import StorageOptions, open_store
 from .finite import FiniteCheck
 from .rank_write import EarlierWrite, RankWrite
@@ -56,12 +55,11 @@ class StagedWrite:
     ) -> tuple[bytes, float]:
         """Its receipt, pickled since only the first rank looks inside, and the time it took."""
         start_time = time.perf_counter()
-        store = open_store(self.location, self.storage_options)
-        guard = StallGuard(store, self.timeout)
-        guard.use_cores(self.cores)
+        store = open_store(self.location, self.storage_options, self.timeout)
+        store.use_cores(self.cores)
         # A file system that lives in the trainer's memory looks empty from a worker process.
         claim = f"{self.folder}/{CLAIM}"
-        if store.is_remote and guard.run(lambda: guard.store.size(claim)) is None:
+        if store.is_remote and store.size(claim) is None:
             raise CheckpointStorageError(
                 f"The writer does not see {store.path(self.folder)}. Either another job is saving "
                 "there, or only the trainer's process can reach it, and it needs persistent=False"
@@ -93,4 +91,4 @@ class StagedWrite:
             self.flat_cells,
             self.earlier,
         )
-        return (pickle.dumps(share.write(guard, cancelled)), time.perf_counter() - start_time)
+        return (pickle.dumps(share.write(store, cancelled)), time.perf_counter() - start_time)

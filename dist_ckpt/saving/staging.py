@@ -85,12 +85,12 @@ class Snapshot:
             shards = self._copy_tensors(local, arrangement)
             self.staged_write = StagedWrite(
                 options.strategy,
-                save.guard.store.address(),
+                save.store.address(),
                 options.storage_options,
                 folder,
                 operation.rank,
                 operation.timeout,
-                save.guard.cores,
+                operation.communicator.cores(),
                 save.rank_plan.note,
                 arrangement.rows,
                 [(chunk.key, *self._append(chunk.pieces())) for chunk in objects],

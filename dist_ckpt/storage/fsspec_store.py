@@ -15,8 +15,8 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.spec import AbstractBufferedFile
 
 from ..errors import CheckpointCorruptError, CheckpointStorageError, describe
-from .remote import PASSING_STATUSES, Failure, RemoteStore, Result
-from .store import Bytes, FileWriter, MissingFileError, checked_name, scatter
+from .remote import PASSING_STATUSES, Failure, RemoteStore
+from .store import Bytes, FileWriter, MissingFileError, Result, checked_name, scatter
 
 log = logging.getLogger("dist_ckpt")
 

@@ -10,8 +10,8 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from queue import SimpleQueue
-from typing import TypeVar
 
 from ..concurrency import Task
 from ..errors import (
@@ -20,9 +20,7 @@ from ..errors import (
     CheckpointingException,
     CheckpointStorageError,
 )
-from .store import Bytes, FileWriter, MissingFileError, Store, checked_name
-
-Result = TypeVar("Result")
+from .store import Bytes, FileWriter, MissingFileError, Result, Store, checked_name
 
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BACK_BYTES = 8 << 20
@@ -125,6 +123,10 @@ class LocalStore(Store):
                 return False
             _sync(os.path.dirname(path))
         return True
+
+    def _on_disk(self, look: Callable[[Path], Result], name: str = "") -> Result | None:
+        with _failing_to("examine", self.path(name)):
+            return look(Path(self.path(name)))
 
 
 class _LocalWriter:

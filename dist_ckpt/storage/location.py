@@ -5,9 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
+from ..clock import DEFAULT_TIMEOUT, parse_timeout
 from ..errors import CheckpointingException
+from .guard import StallGuard
+from .guarded_store import GuardedStore
 from .local import LocalStore
 from .store import Store
 
@@ -28,8 +32,42 @@ class OpenedLocation(str):
         return location
 
 
-def open_store(location: Location, storage_options: StorageOptions = None) -> Store:
-    """`storage_options` configure remote stores; a local one needs none."""
+def open_store(
+    location: Location,
+    storage_options: StorageOptions = None,
+    timeout: float | timedelta | None = DEFAULT_TIMEOUT,
+) -> GuardedStore:
+    """The files at a path or URL. A call raises if the storage is silent for `timeout`.
+
+    `storage_options` configure remote stores; a local one needs none.
+    """
+    store = _open(location, storage_options)
+    return GuardedStore(store, StallGuard(store.path(), parse_timeout(timeout)))
+
+
+class Storage(NamedTuple):
+    """How a caller reaches all its locations."""
+
+    options: StorageOptions
+    timeout: float | timedelta | None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """For the public functions."""
+        return {"storage_options": self.options, "timeout": self.timeout}
+
+    def open(self, location: Location) -> GuardedStore:
+        return open_store(location, *self)
+
+    def open_file(self, location: Location) -> tuple[GuardedStore, str]:
+        """The folder that holds a file, and the file's name in it."""
+        store = self.open(location)
+        if (above := store.above()) is None:
+            raise CheckpointingException(f"{store.path()} is not the name of a file")
+        return above
+
+
+def _open(location: Location, storage_options: StorageOptions) -> Store:
     if isinstance(location, OpenedLocation):
         return location.store
     text = os.fspath(location) if isinstance(location, os.PathLike) else location

@@ -10,14 +10,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import clock
 from ..errors import CheckpointingException, CheckpointStorageError, describe
-from .store import Store, Supervisor, checked_name
+from .store import Result, Store, Supervisor, checked_name
 from .urls import redact_url, scrubbed, url_above, url_below
-
-Result = TypeVar("Result")
 
 PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
 from ..errors import CheckpointCorruptError
+from .urls import url_below
 
 Bytes = bytes | memoryview
+Result = TypeVar("Result")
 
 _PIECE_BYTES = 4 << 20
 
@@ -183,6 +186,10 @@ class Store(ABC):
         self.read_into(name, offset, [memoryview(data)])
         return bytes(data)
 
+    def _on_disk(self, look: Callable[[Path], Result], name: str = "") -> Result | None:
+        """For what only a disk has, such as links and empty folders. None in any other store."""
+        return None
+
 
 class ChildStore(Store):
     """A folder of another store."""
@@ -194,47 +201,55 @@ class ChildStore(Store):
     def path(self, name: str = "") -> str:
         return self._store.path(self._name(name))
 
+    def address(self) -> str:
+        return url_below(self._store.address(), self._folder)
+
     def create(self, name: str, size_hint: int = 0) -> AbstractContextManager[FileWriter]:
-        return self._use().create(self._name(name), size_hint)
+        return self._call(lambda store: store.create(self._name(name), size_hint))
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        self._use().read_into(self._name(name), offset, buffers)
+        self._call(lambda store: store.read_into(self._name(name), offset, buffers))
 
     def size(self, name: str) -> int | None:
-        return self._use().size(self._name(name))
+        return self._call(lambda store: store.size(self._name(name)))
 
     def list(self, folder: str = "") -> list[str]:
-        return self._use().list(self._name(folder))
+        return self._call(lambda store: store.list(self._name(folder)))
 
     def delete(self, name: str) -> None:
-        self._use().delete(self._name(name))
+        self._call(lambda store: store.delete(self._name(name)))
 
     def delete_file(self, name: str) -> None:
-        self._use().delete_file(self._name(name))
+        self._call(lambda store: store.delete_file(self._name(name)))
 
     def put(self, name: str, data: Bytes, if_version: str | None = None) -> bool:
-        return self._use().put(self._name(name), data, if_version)
+        return self._call(lambda store: store.put(self._name(name), data, if_version))
 
     def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
-        return self._use().copy(self._name(source), self._name(name), if_version)
+        return self._call(
+            lambda store: store.copy(self._name(source), self._name(name), if_version)
+        )
 
     def link(self, source: str, name: str) -> bool:
-        return self._use().link(self._name(source), self._name(name))
+        return self._call(lambda store: store.link(self._name(source), self._name(name)))
 
     def abort_writes(self, name: str) -> None:
-        self._use().abort_writes(self._name(name))
+        self._call(lambda store: store.abort_writes(self._name(name)))
 
     def head(self, name: str, length: int) -> Head | None:
-        return self._use().head(self._name(name), length)
+        return self._call(lambda store: store.head(self._name(name), length))
 
     def promote(self, draft: str, name: str) -> None:
-        self._use().promote(self._name(draft), self._name(name))
+        self._call(lambda store: store.promote(self._name(draft), self._name(name)))
 
     def rename(self, source: str, name: str) -> bool:
-        return self._use().rename(self._name(source), self._name(name))
+        return self._call(lambda store: store.rename(self._name(source), self._name(name)))
 
-    def _use(self) -> Store:
-        return self._store
+    def _on_disk(self, look: Callable[[Path], Result], name: str = "") -> Result | None:
+        return self._call(lambda store: store._on_disk(look, self._name(name)))
+
+    def _call(self, call: Callable[[Store], Result]) -> Result:
+        return call(self._store)
 
     def _name(self, name: str) -> str:
         return f"{self._folder}/{name}" if self._folder and name else self._folder or name

@@ -83,8 +83,8 @@ class DurableTier:
         self.housekeeping.wait()
         if self._hears_of_callbacks:
             with self._failures.noting(tolerant=continues), self._begin() as operation:
-                failures = operation.gather_and_decide(
-                    "waiting for on_commit", lambda: None, lambda _: self.housekeeping.failures[:]
+                failures = operation.run_on_first(
+                    "waiting for on_commit", self.housekeeping.failures.copy
                 )
                 self._hears_of_callbacks = False
                 self._report_callbacks(failures)
@@ -98,7 +98,7 @@ class DurableTier:
         self.wait()
         with self._begin(step) as operation:
             work = partial(roll_back, self.folder._steps, step, is_local=is_local)
-            moved = operation.gather_and_decide("rolling back", lambda: None, lambda _: work())
+            moved = operation.run_on_first("rolling back", work)
         self.housekeeping.start_over()
         return moved
 

@@ -128,7 +128,7 @@ class Resumption:
         if (folder := self.folder) is None:
             return
 
-        def look(_: object) -> tuple[dict[int, SavedStep], list[str]]:
+        def look() -> tuple[dict[int, SavedStep], list[str]]:
             # A scan of a distant root would take longer than the load from a local disk.
             if above is not None and max(folder._steps.numbers(), default=0) <= above:
                 return {}, []
@@ -146,8 +146,7 @@ class Resumption:
             return {}, [note] if others else []
 
         with self.begin() as operation:
-            phase = "looking for checkpoints"
-            self.finished, notes = operation.gather_and_decide(phase, lambda: None, look)
+            self.finished, notes = operation.run_on_first("looking for checkpoints", look)
         self._notes += notes
 
     def _note_more_recent(self, step: int) -> None:

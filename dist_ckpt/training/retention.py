@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
 from ..api.arguments import positive_int
@@ -17,7 +16,6 @@ from ..commit.claims import pending_saves
 from ..commit.garbage import delete_saves, is_protected
 from ..errors import CheckpointingException, CheckpointStorageError
 from ..reporting import log
-from ..storage.store import Store
 from .steps import FileCheck, Finding, SavedStep, Steps
 
 # A longer run is listed only every few commits, which finds the steps that others have saved.
@@ -163,7 +161,7 @@ class Pruner:
         self._left_alone.setdefault(step, self._round)
         if reason and step not in self._reported:
             self._reported.add(step)
-            where = self._steps.guard().store.path(f"step-{step}")
+            where = self._steps.store().path(f"step-{step}")
             log.warning("Retention neither counts nor deletes %s, which %s", where, reason)
 
     def _forget(self, step: int) -> None:
@@ -173,8 +171,9 @@ class Pruner:
         self.troubled.pop(step, None)
 
     def _delete(self, step: int, dry_run: bool) -> bool:
-        def work(root: Store) -> bool:
-            if pending_saves(root.child(name := f"step-{step}")):
+        root, name = self._steps.store(), f"step-{step}"
+        try:
+            if pending_saves(root.child(name)):
                 return False
             if is_protected(root, name):
                 self._leave_alone(step, "is write-protected")
@@ -182,12 +181,8 @@ class Pruner:
             if not dry_run:
                 delete_saves(root, name)
                 self._forget(step)
-            return True
-
-        guard = self._steps.guard()
-        try:
-            return guard.run(partial(work, guard.store))
         except CheckpointStorageError as error:
             self._leave_alone(step, f"cannot be deleted. {error}")
             self.failures.append(error)
             return False
+        return True

@@ -25,21 +25,20 @@ def roll_back(steps: Steps, step: int, *, is_local: bool = False) -> dict[int, s
 
     If the step `is_local`, the root need not have it.
     """
-    guard, numbers = steps.guard(), steps.numbers()
-    root = guard.store
+    root, numbers = steps.store(), steps.numbers()
     if not is_local:
         _check_whole(steps, step)
     later = [number for number in numbers if number > step]
     for number in later:
-        if any(guard.run(partial(pending_saves, root.child(f"step-{number}"))).values()):
+        if any(pending_saves(root.child(f"step-{number}")).values()):
             raise CheckpointingException(
                 f"Step {number} is being saved; stop the trainer, or wait for that save"
             )
-    guard.run(partial(note_rollback, root, step))
+    note_rollback(root, step)
     stamp = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}"[:-3]
     names = {number: f"step-{number}.rolled-back-{stamp}" for number in later}
     for number in reversed(later):  # What a crash leaves is an earlier state of the run.
-        guard.run(partial(_move, root, f"step-{number}", names[number]))
+        root.run(partial(_move, root, f"step-{number}", names[number]))
     return {number: root.path(name) for number, name in names.items()}
 
 
@@ -48,7 +47,7 @@ def _check_whole(steps: Steps, step: int) -> None:
     if found is None or found.saved.status == "unfinished":
         others = [n for n, own in steps.scan().items() if own.saved.status == "committed"]
         raise CheckpointNotFoundError(
-            f"{steps.guard().store.path()} has no checkpoint of step {step} to go back to; it has "
+            f"{steps.store().path()} has no checkpoint of step {step} to go back to; it has "
             f"{abridge(others[::-1]) or 'none'}"
         )
     if found.saved.status not in ("committed", "foreign"):

@@ -8,8 +8,7 @@ from datetime import datetime, timedelta
 
 from ..api.local import holds_checkpoint
 from ..clock import DEFAULT_TIMEOUT, parse_timeout
-from ..storage.guard import guard_location
-from ..storage.location import Location, StorageOptions
+from ..storage.location import Location, Storage, StorageOptions
 from ..storage.urls import url_below
 from .retention import Pruner, Retention
 from .steps import STEP_FOLDER, SavedStep, Steps
@@ -27,7 +26,7 @@ class RunFolder:
         storage_options: StorageOptions = None,
         timeout: float | timedelta | None = DEFAULT_TIMEOUT,
     ) -> None:
-        self._steps = Steps(root, storage_options, timeout)
+        self._steps = Steps(root, Storage(storage_options, timeout))
 
     def location(self, step: int) -> str:
         return self._steps.location(step)
@@ -88,12 +87,10 @@ class RunFolder:
 
     def other_checkpoints(self) -> list[str]:
         """Checkpoints at or directly below the root that are not named as steps are."""
-        steps, guard = self._steps, self._steps.guard()
-        names = [n for n in guard.run(guard.store.list) if not STEP_FOLDER.fullmatch(n)]
+        steps, store = self._steps, self._steps.store()
+        names = [n for n in store.list() if not STEP_FOLDER.fullmatch(n)]
         return [
-            guard.store.path(name)
+            store.path(name)
             for name in ["", *names[-_MOST_OTHER_FOLDERS:]]
-            if holds_checkpoint(
-                guard_location(url_below(steps.root, name), steps.options, steps.timeout)
-            )
+            if holds_checkpoint(steps.storage.open(url_below(steps.root, name)))
         ]

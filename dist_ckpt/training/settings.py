@@ -8,7 +8,6 @@ from ..api.arguments import positive_int
 from ..errors import CheckpointingException
 from ..local_tier.hosts import TierOptions
 from ..local_tier.identity import checked_run_id
-from ..storage.local import LocalStore
 from ..storage.location import Location, open_store
 from .durable import DurableTier
 
@@ -41,12 +40,12 @@ def tier_options(
         return None
     if durable and run_id is not None:
         raise CheckpointingException("run_id is for a run without a root; a root keeps its own id")
-    if not isinstance(store := open_store(directory), LocalStore):
+    if (store := open_store(directory)).is_remote:
         raise CheckpointingException(f"local_dir must be a folder of this host, not {store.path()}")
     return TierOptions(
         directory=store.path(),
         copies=None if copies is None else positive_int("local_copies", copies),
         run_id=None if durable else checked_run_id(run_id),
         address=address,
-        root=durable.folder._steps.guard if durable else None,
+        root=durable.folder._steps.store if durable else None,
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 from typing import Literal, NamedTuple
 
-from ..api.opened import open_checkpoint
+from ..api.opened import open_checkpoint, short_files
 from ..commit.garbage import is_empty_folder
 from ..commit.record import DCP_METADATA, MEGATRON_JSON, current_record, folder_time, save_folders
 from ..concurrency import run_parallel
@@ -21,8 +21,8 @@ from ..errors import (
     abridge,
 )
 from ..loading.discover import locate
-from ..storage.guard import GuardedStore, StallGuard, guard_location
-from ..storage.location import Location, StorageOptions, open_store
+from ..storage.guarded_store import GuardedStore
+from ..storage.location import Location, Storage
 from ..storage.urls import url_below
 
 _NUMBER = "(0|[1-9][0-9]*)"
@@ -47,27 +47,17 @@ class Finding(NamedTuple):
 
 
 class Steps:
-    def __init__(
-        self,
-        root: Location,
-        options: StorageOptions,
-        timeout: float | timedelta | None,
-        prefix: str = "step-",
-    ) -> None:
-        self.root = open_store(root, options).address()
-        self.options, self.timeout, self.prefix = options, timeout, prefix
+    def __init__(self, root: Location, storage: Storage, prefix: str = "step-") -> None:
+        self.root, self.storage, self.prefix = storage.open(root).address(), storage, prefix
 
     def location(self, step: int) -> str:
         return url_below(self.root, f"{self.prefix}{step}")
 
-    def guard(self) -> StallGuard:
-        return guard_location(self.root, self.options, self.timeout)
+    def store(self) -> GuardedStore:
+        return self.storage.open(self.root)
 
     def numbers(self) -> list[int]:
-        guard = self.guard()
-        names = filter(
-            None, map(re.compile(self.prefix + _NUMBER).fullmatch, guard.run(guard.store.list))
-        )
+        names = filter(None, map(re.compile(self.prefix + _NUMBER).fullmatch, self.store().list()))
         return sorted(int(name[1]) for name in names)
 
     def examine(self, steps: Iterable[int], *, briefly: bool = False) -> dict[int, Finding]:
@@ -75,10 +65,9 @@ class Steps:
 
         `briefly` takes any step that has such a file for committed, without reading it.
         """
-        guard, steps = self.guard(), sorted(steps)
-        store = guard.store
+        store, steps = self.store(), sorted(steps)
         look = partial(_examine, store, self.prefix, briefly)
-        found = guard.run(partial(run_parallel, look, steps, store.concurrency)) if steps else []
+        found = store.run(partial(run_parallel, look, steps, store.concurrency)) if steps else []
         return {own.saved.step: own for own in found if own}
 
     def scan(self) -> dict[int, Finding]:
@@ -130,18 +119,14 @@ class FileCheck:
         return found
 
     def _has_sizes(self, step: int, sizes: Mapping[str, int | None]) -> bool:
-        guard = self._steps.guard()
-        store = guard.store.child(f"{self._steps.prefix}{step}")
-        now = guard.run(partial(run_parallel, store.size, list(sizes), store.concurrency))
+        store = self._steps.store().child(f"{self._steps.prefix}{step}")
+        now = store.run(partial(run_parallel, store.size, list(sizes), store.concurrency))
         return now == list(sizes.values())
 
     def _check_anew(self, step: int) -> None:
-        steps = self._steps
-        location, options = steps.location(step), steps.options
-        files = open_checkpoint(location, storage_options=options, timeout=steps.timeout).files()
-        short = (name for name, size, needed in files if size is None or size < needed)
+        files = open_checkpoint(self._steps.location(step), **self._steps.storage.keywords).files()
         # Opening has checked that one, unless a commit was cut short and its draft stands for it.
-        if faults := [name for name in short if name != DCP_METADATA]:
+        if faults := [name for name in short_files(files) if name != DCP_METADATA]:
             raise CheckpointCorruptError(f"Files are missing or too short: {abridge(faults, 3)}")
         self.sizes[step] = {file.name: file.size for file in files}
 

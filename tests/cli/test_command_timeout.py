@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from dist_ckpt import CheckpointTimeoutError, tools
 from tests.support.command import fixture, refused, save_plain
 
-CALLS = ("stat", "lstat", "listdir", "open", "preadv", "writev", "fsync", "replace", "unlink")
 OPERATIONS = {
     "inspect": lambda root, **options: tools.inspect(root / "run", **options),
     "verify": lambda root, **options: tools.verify(root / "run", **options),
@@ -35,25 +34,6 @@ def make_sources(root):
     (root / "model" / "config.json").write_text("{}")
     (root / "layout.toml").write_text('[parallel]\ntp = 2\n[axes]\n"*" = { tp = 0 }')
     return root
-
-
-@pytest.fixture
-def on_storage_call(monkeypatch, tmp_path):
-    """Takes a function to run before each system call on the test's files."""
-
-    def install(hook):
-        def hooked(name, real):
-            def call(target, *args, **kwargs):
-                if isinstance(target, int) or str(tmp_path) in str(target):
-                    hook(name)
-                return real(target, *args, **kwargs)
-
-            return call
-
-        for name in CALLS:
-            monkeypatch.setattr(os, name, hooked(name, getattr(os, name)))
-
-    return install
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

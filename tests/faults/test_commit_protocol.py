@@ -106,11 +106,11 @@ class Process(ChildStore):
         super().__init__(store, "")
         self.in_use, self.calls_left = FoldersInUse(), float("inf")
 
-    def _use(self):
+    def _call(self, call):
         self.calls_left -= 1
         if self.calls_left < 0:
             raise Death
-        return self._store
+        return call(self._store)
 
     def promote(self, draft, name):
         if isinstance(self._store, Mount):  # So that it can die between the steps of the copy.

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -264,3 +265,24 @@ def test_without_lightning_there_is_the_install_line():
 
     assert result.stdout == "imported\n"
     assert result.stderr.endswith("pip install 'dist_ckpt[lightning]'\n")
+
+
+def test_every_look_at_a_path_has_the_plugins_deadline(tmp_path, on_storage_call, caplog):
+    io, path, threads = DistCheckpointIO(timeout=2), tmp_path / "a.ckpt", set()
+    torch.save({}, path)  # Lightning's own file, which our directory replaces.
+    on_storage_call(lambda _: threads.add(threading.current_thread()))
+    io.save_checkpoint({"epoch": 3}, path)
+    assert io.load_checkpoint(path)["epoch"] == 3
+    assert threads and threading.current_thread() not in threads
+
+    is_back = threading.Event()
+    on_storage_call(lambda _: is_back.wait(60))
+    try:
+        with pytest.raises(dist_ckpt.CheckpointTimeoutError, match="for 2 s"):
+            io.save_checkpoint({"epoch": 4}, path)
+        with pytest.raises(dist_ckpt.CheckpointTimeoutError, match="for 2 s"):
+            io.load_checkpoint(path)
+        io.remove_checkpoint(path)
+    finally:
+        is_back.set()
+    assert "stays" in caplog.text and io.load_checkpoint(path)["epoch"] == 3

@@ -65,7 +65,7 @@ def inspect(
 ) -> None:
     """Show what a checkpoint holds, without reading its tensors."""
     from ..ops import inspection
-    from ..ops.storage import Storage
+    from ..ops.locations import Storage
     from .inspection_report import show_inspection
 
     if is_first_rank():

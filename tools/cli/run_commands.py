@@ -99,7 +99,7 @@ def gather(
 ) -> None:
     """Make an ordinary checkpoint from the hosts' folders of a local tier."""
     from ..ops import gathering
-    from ..ops.storage import Storage
+    from ..ops.locations import Storage
     from . import display, run_report
 
     if is_first_rank():

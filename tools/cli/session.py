@@ -118,8 +118,9 @@ def _run(app: Callable[[], object]) -> int:
 
 
 def _run_on_ranks(app: Callable[[], object]) -> int:
-    import torch
     import torch.distributed as dist
+
+    from ..ops.ranks import worst_of_all
 
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=PATIENCE)
@@ -131,9 +132,7 @@ def _run_on_ranks(app: Callable[[], object]) -> int:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             code = _run(app)
     # torchrun kills all ranks when one fails, so none may leave before the first has spoken.
-    worst = torch.tensor(code)
     try:
-        dist.all_reduce(worst, dist.ReduceOp.MAX)
-    except RuntimeError:
+        return worst_of_all(code)
+    except errors.CheckpointingException:
         return code or Exit.STORAGE  # A rank has died, which torchrun reports.
-    return int(worst)

@@ -14,13 +14,12 @@ from dist_ckpt import CheckpointingException
 from dist_ckpt.memory import dtype_name, same_bits
 from dist_ckpt.state.kinds import key_of
 from dist_ckpt.state.notes import STAGES
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location, Storage, StorageOptions
 
 from .locations import resolve
 from .selection import Filter, Patterns
 from .simplifier import Simplifier
 from .source import DEFAULT_MEMORY, Meter, Piece, Progress, Size, Source, is_numeric, piece_size
-from .storage import Storage
 
 Status = Literal["equal", "close", "different", "only in A", "only in B", "unsupported"]
 

@@ -12,17 +12,16 @@ from torch.distributed import ProcessGroup
 
 from dist_ckpt import Box, CheckpointingException
 from dist_ckpt.planning.writers import MAX_CHUNK_BYTES
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location, Storage, StorageOptions
 
 from .conversion_plan import ConversionPlan, float_dtype
 from .destination import Destination
-from .ranks import call_on, from_all, from_first, on_each
+from .ranks import call_on
 from .safetensors_output import write_safetensors
 from .selection import Filter, Patterns
 from .sharded_output import FORMATS as SHARDED_FORMATS
 from .sharded_output import write_sharded
 from .source import DEFAULT_MEMORY, Progress, Size, Source, piece_size, size_argument
-from .storage import Storage
 from .torch_output import write_torch
 from .wording import counted, some_of
 
@@ -79,15 +78,15 @@ def convert(
         return contents, place
 
     with call_on(source, storage, process_group, "convert") as (call, resolved, notes):
-        contents, place = on_each(call, "opening the checkpoint", prepare)
+        contents, place = call.run_on_all("opening the checkpoint", prepare)
         if target == "safetensors":
             left_out = write_safetensors(contents, place, shard_bytes, call, progress)
         elif target == "torch":
-            left_out = from_first(call, "writing", lambda: write_torch(contents, place, progress))
+            left_out = call.run_on_first("writing", lambda: write_torch(contents, place, progress))
         else:
             boxes = partial(_boxes, contents, target)
             left_out = write_sharded(contents, boxes, target, place, call, progress, process_group)
-        overflowed = from_all(call, "finishing", lambda: list(contents.overflowed))
+        overflowed = call.gather("finishing", lambda: list(contents.overflowed))
 
     if skipped := len(contents.source.shapes) - len(contents.keys):
         notes.append(f"The filters leave out {counted(skipped, 'tensor')}")

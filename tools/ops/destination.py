@@ -11,14 +11,14 @@ from dist_ckpt import (
     CheckpointExistsError,
     CheckpointingException,
     CheckpointNotFoundError,
+    Store,
     open_checkpoint,
 )
 from dist_ckpt.commit.files import delete_drafts
 from dist_ckpt.commit.record import is_save_folder
-from dist_ckpt.storage.location import Location
+from dist_ckpt.storage.location import Location, Storage
 
 from .source import Size, Source, memory_limit
-from .storage import Storage, is_remote
 from .wording import some_of
 
 # Each upload under way holds a copy of its part, which is 8 MB or more.
@@ -43,7 +43,7 @@ class Destination:
     ) -> None:
         self.overwrite = overwrite
         limit = memory_limit(memory)
-        self.address, shown = storage.open(location).address(), storage.open(source).path()
+        self.address, origin = storage.open(location).address(), storage.open(source)
         if self.address.startswith(("s3://", "s3a://")):
             uploads = max(1, min(_MOST_UPLOADS, limit // _MEMORY_PER_UPLOAD))
             options = {"max_concurrency": uploads, **(storage.options or {})}
@@ -60,11 +60,12 @@ class Destination:
                 f"Readers would take {self.file!r} for an index, or for one rank's part of a "
                 "checkpoint; give the file another name"
             )
-        outer, inner = self.store.canonical(shown, self.path)
+        outer, inner = _canonical(origin), _canonical(self.store, self.file)
         if f"{inner}/".startswith(f"{outer}/"):
             relation = "is" if inner == outer else "lies inside"
             raise CheckpointingException(
-                f"The destination {self.path} {relation} the source {shown}; choose another place"
+                f"The destination {self.path} {relation} the source {origin.path()}; choose "
+                "another place"
             )
 
     def claim_file(self, source: Source) -> list[str]:
@@ -75,7 +76,10 @@ class Destination:
 
     def check(self, formats: Collection[str], leftovers: Collection[str] = ()) -> None:
         """Raise unless it is free, or holds one of `formats` and may be overwritten."""
-        exists, is_folder = self.store.wait_for(self._local_entry)
+        # A store does not show an empty folder.
+        exists, is_folder = (
+            self.store._on_disk(own, self.file) for own in (os.path.lexists, os.path.isdir)
+        )
         if self.file:
             if self.store.list(self.file) or is_folder:
                 raise CheckpointExistsError(f"{self.path} is a folder; give the name of a file")
@@ -97,30 +101,24 @@ class Destination:
 
     def spare(self, source: Source, names: Iterable[str]) -> None:
         """Raise if replacing or deleting these files would harm the source."""
-        files = [file.name for file in source.checkpoint.files()]
-        paths = list(map(source.store.path, files))
-        own, folder, *targets = source.store.canonical(
-            self.store.path(), source.store.path(), *paths
-        )
+        own, folder = _canonical(self.store), _canonical(source.store)
         # The folder is resolved and not the file: replacing a link leaves its target alone.
         touched = {f"{own}/{name}" for name in names}
-        for file, path, target in zip(files, paths, targets, strict=True):
-            if touched & {target, f"{folder}/{file}"}:
+        for file, _, _ in source.checkpoint.files():
+            if touched & {_canonical(source.store, file), f"{folder}/{file}"}:
                 raise CheckpointingException(
-                    f"Writing to {self.path} would replace {path}, which is part of the source; "
-                    "choose another place"
+                    f"Writing to {self.path} would replace {source.store.path(file)}, which is "
+                    "part of the source; choose another place"
                 )
-
-    def _local_entry(self) -> tuple[bool, bool]:
-        """Whether anything is there, and whether a folder. A store does not show an empty one."""
-        exists = not is_remote(self.path) and os.path.lexists(self.path)
-        return exists, exists and os.path.isdir(self.path)
 
     def _format(self) -> str | None:
         try:
-            found = open_checkpoint(
-                self.address, storage_options=self.storage.options, timeout=self.storage.timeout
-            )
+            found = open_checkpoint(self.address, **self.storage.keywords)
         except (CheckpointNotFoundError, CheckpointCorruptError):
             return None
         return found.backend if found.store.path() == self.path else None
+
+
+def _canonical(store: Store, name: str = "") -> str:
+    """One spelling for all paths that lead to the same place."""
+    return store._on_disk(os.path.realpath, name) or store.path(name)

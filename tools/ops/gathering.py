@@ -18,11 +18,11 @@ from dist_ckpt.commit.record import COMMON_PT, DCP_METADATA, MEGATRON_JSON
 from dist_ckpt.local_tier.folders import LocalSave, UnionStore, held_files, local_saves
 from dist_ckpt.local_tier.identity import read_identity
 from dist_ckpt.local_tier.restoring import check_whole
-from dist_ckpt.storage.location import Location, OpenedLocation
+from dist_ckpt.storage.guarded_store import GuardedStore
+from dist_ckpt.storage.location import Location, OpenedLocation, Storage
 from dist_ckpt.storage.store import FileWriter, Store, read_pieces
 
 from .source import Meter, Progress
-from .storage import Storage
 from .verification import verify
 from .wording import message_of, some_of
 
@@ -63,7 +63,7 @@ def gather(
             continue
         try:
             nbytes = _gather_save(hosts, save, target, progress)
-            found = verify(destination, timeout=storage.timeout, storage_options=storage.options)
+            found = verify(destination, **storage.keywords)
             if found.problems:
                 raise CheckpointCorruptError(found.problems[0])
         except BaseException as error:
@@ -109,10 +109,12 @@ def _run_folders(folders: Sequence[Store], run: str | None) -> list[Store]:
     return found[names[0]]
 
 
-def _gather_save(hosts: Sequence[Store], save: LocalSave, target: Store, progress: Progress) -> int:
+def _gather_save(
+    hosts: Sequence[Store], save: LocalSave, target: GuardedStore, progress: Progress
+) -> int:
     held = [(host, held_files(host, save, verify=True)) for host in hosts]
     union = UnionStore(f"local step {save.step}", held, 1)
-    check_whole(OpenedLocation(union))
+    check_whole(OpenedLocation(union), target.guard.timeout)
     sizes = union.sizes
     meter = Meter(progress, sum(sizes.values()))
 

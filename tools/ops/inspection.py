@@ -12,13 +12,12 @@ import torch
 
 from dist_ckpt import Box as Box
 from dist_ckpt import CheckpointCorruptError, CheckpointLayoutError
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location, Storage, StorageOptions
 
 from .locations import resolve
 from .nested_paths import put
 from .selection import array_key
 from .source import DEFAULT_MEMORY, Source, piece_size
-from .storage import Storage
 from .wording import nearest
 
 

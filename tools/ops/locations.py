@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from dist_ckpt import (
     CheckpointNotFoundError,
     CheckpointStorageError,
     Store,
-    check_is_distributed_checkpoint,
 )
+from dist_ckpt.api.local import holds_checkpoint
 from dist_ckpt.loading.discover import locate
-from dist_ckpt.storage.guard import guard_location
+from dist_ckpt.storage.guarded_store import GuardedStore
 from dist_ckpt.storage.location import Location
+from dist_ckpt.storage.location import Storage as Storage
 from dist_ckpt.storage.urls import url_below
 from dist_ckpt.training.steps import Steps
-
-from .storage import BoundedStore, Storage
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # In the place of an iteration: weights alone, in a folder of that name.
@@ -37,26 +34,23 @@ def resolve(location: Location, storage: Storage) -> tuple[str, list[str]]:
     return url_below(store.address(), name), [f"Using {store.path(name)}, {reason}"]
 
 
-def _newest_step(store: BoundedStore, storage: Storage) -> str:
+def _newest_step(store: GuardedStore, storage: Storage) -> str:
     """The name of its folder, in a manager's run or in that of a Hugging Face Trainer."""
-    address, options = store.address(), storage.options
-    is_checkpoint = partial(check_is_distributed_checkpoint, address, storage_options=options)
     for prefix in ("step-", "checkpoint-"):
         try:
-            step = Steps(address, options, storage.timeout, prefix).latest()
+            step = Steps(store.address(), storage, prefix).latest()
         except CheckpointStorageError:
             break  # Opening needs no listing, and reports any other trouble with the storage.
         if step is not None:
             # A Trainer's script often saves the final model beside the checkpoints.
-            is_own = store.wait_for(is_checkpoint) if prefix == "step-" else _opens(store, storage)
+            is_own = holds_checkpoint(store) if prefix == "step-" else _opens(store)
             return "" if is_own else f"{prefix}{step}"
     return ""
 
 
-def _opens(store: BoundedStore, storage: Storage) -> bool:
-    guard = guard_location(store.address(), storage.options, storage.timeout)
+def _opens(store: GuardedStore) -> bool:
     try:
-        guard.run(partial(locate, guard.store, verify=False))
+        locate(store, verify=False)
     except CheckpointNotFoundError:
         return False
     return True

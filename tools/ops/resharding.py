@@ -13,16 +13,15 @@ from torch.distributed import ProcessGroup
 
 from dist_ckpt import Box, CheckpointingException, CheckpointLayoutError
 from dist_ckpt.geometry import cut
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location, Storage, StorageOptions
 
 from .conversion import format_argument
 from .conversion_plan import ConversionPlan
 from .destination import Destination
-from .ranks import call_on, from_first, on_each
+from .ranks import call_on
 from .selection import Filter
 from .sharded_output import FORMATS, check_destination, write_sharded
 from .source import DEFAULT_MEMORY, Progress, Size, Source, piece_size
-from .storage import Storage
 from .target_layout import Layout, parse_layout, read_layout
 from .wording import counted, some_of
 
@@ -110,7 +109,7 @@ def reshard(
         return wanted, contents, _plan(wanted, opened, lenient=layout is None), place
 
     with call_on(source, storage, process_group, "reshard") as (call, resolved, notes):
-        wanted, contents, plan, place = on_each(call, "opening the checkpoint", prepare)
+        wanted, contents, plan, place = call.run_on_all("opening the checkpoint", prepare)
         counts, irregular = {}, set()
         for cuts in set(plan.values()):
             lengths = list(cuts.lengths(wanted.sizes))
@@ -123,7 +122,9 @@ def reshard(
             )
         path, left_out = None, []
         if place is not None and dry_run:
-            from_first(call, "checking the destination", lambda: check_destination(contents, place))
+            call.run_on_first(
+                "checking the destination", lambda: check_destination(contents, place)
+            )
         elif place is not None:
             boxes = {cuts: cuts.boxes(wanted.sizes) for cuts in counts}
             left_out = write_sharded(

@@ -34,7 +34,7 @@ class Run:
     def __init__(self, location: str, storage_options: StorageOptions, timeout: float) -> None:
         folder = RunFolder(location, storage_options=storage_options, timeout=timeout)
         self._steps, self._saved = folder._steps, folder.scan()
-        self._path = self._steps.guard().store.path
+        self._path = self._steps.store().path
         self._read = partial(
             verify, process_group=ALONE, timeout=timeout, storage_options=storage_options
         )

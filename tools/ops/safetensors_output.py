@@ -8,7 +8,6 @@ from itertools import starmap
 
 from dist_ckpt import CheckpointLayoutError
 from dist_ckpt.commit.files import clean_up, publish_file
-from dist_ckpt.distributed.rounds import CollectiveCall
 from dist_ckpt.memory import dtype_name
 from dist_ckpt.planning.layout import TensorInfo
 from dist_ckpt.saving.local_state import CONTENT_METADATA
@@ -19,7 +18,7 @@ from dist_ckpt.strategies.safetensors import model_folder, writer  # type: ignor
 
 from .conversion_plan import ConversionPlan
 from .destination import Destination
-from .ranks import from_all, from_first, own_share
+from .ranks import ToolCall, own_share
 from .selection import array_key
 from .source import Meter, Progress
 from .wording import format_size, some_of
@@ -29,7 +28,7 @@ def write_safetensors(
     contents: ConversionPlan,
     destination: Destination,
     shard_bytes: int,
-    call: CollectiveCall,
+    call: ToolCall,
     progress: Progress,
 ) -> list[str]:
     """Returns what was left out."""
@@ -72,9 +71,9 @@ def write_safetensors(
             model_folder.publish_index(store, weight_map, contents.nbytes(*contents.keys))
 
     with ExitStack() as stack:
-        files = list(zip(from_first(call, "checking the destination", begin), groups, strict=True))
-        from_all(call, "writing", write)
-        from_first(call, "publishing", publish)
+        files = list(zip(call.run_on_first("checking the destination", begin), groups, strict=True))
+        call.gather("writing", write)
+        call.run_on_first("publishing", publish)
     return _left_out(contents, metadata) + sidecars.left_out(travel=not only_file)
 
 

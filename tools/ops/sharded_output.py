@@ -15,7 +15,6 @@ from dist_ckpt import Box, CheckpointLayoutError, StreamedTensor
 from dist_ckpt.api.rewrite import rewrite
 from dist_ckpt.commit.files import leftover_drafts
 from dist_ckpt.commit.record import COMMON_PT, DCP_METADATA, MEGATRON_JSON
-from dist_ckpt.distributed.rounds import CollectiveCall
 from dist_ckpt.state.notes import NOTES
 
 # In a checkout, mypy knows that package only as `strategies`.
@@ -23,7 +22,7 @@ from dist_ckpt.strategies import torch_dist, zarr  # type: ignore[import-not-fou
 
 from .conversion_plan import ConversionPlan
 from .destination import Destination
-from .ranks import from_first, on_each, own_share
+from .ranks import ToolCall, own_share
 from .source import Meter, Piece, Progress
 
 FORMATS = ("torch_dist", "zarr")
@@ -39,7 +38,7 @@ def write_sharded(
     boxes: Callable[[str], Sequence[Box]],
     backend: str,
     destination: Destination,
-    call: CollectiveCall,
+    call: ToolCall,
     progress: Progress,
     process_group: ProcessGroup | None,
 ) -> list[str]:
@@ -59,10 +58,10 @@ def write_sharded(
         objects = {contents.object_name(key): value for key, value in stored.items()}
         return tensors, objects, contents.common_with_tensors()
 
-    from_first(call, "checking the destination", lambda: check_destination(contents, destination))
-    tensors, objects, common = on_each(call, "reading values", own_state)
+    call.run_on_first("checking the destination", lambda: check_destination(contents, destination))
+    tensors, objects, common = call.run_on_all("reading values", own_state)
     with ExitStack() as stack:
-        from_first(call, "copying files", lambda: sidecars.draft(destination.store, stack))
+        call.run_on_first("copying files", lambda: sidecars.draft(destination.store, stack))
         rewrite(
             destination.address,
             _strategy(backend, source.piece_bytes),
@@ -72,11 +71,10 @@ def write_sharded(
             notes=contents.notes.renamed(names),
             overwrite=destination.overwrite,
             metrics=source.metrics,
-            storage_options=destination.storage.options,
             process_group=process_group,
-            timeout=destination.storage.timeout,
+            **destination.storage.keywords,
         )
-        from_first(call, "publishing", sidecars.publish)
+        call.run_on_first("publishing", sidecars.publish)
     nesting = contents.nesting_lost(contents.sharded_keys)
     left_out = nesting + contents.notes.lost(contents.names, carried=True)
     left_out += sidecars.left_out(travel=True)

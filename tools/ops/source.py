@@ -25,9 +25,9 @@ from dist_ckpt.memory import can_cast, find_dtype
 from dist_ckpt.memory import dtype_name as dtype_name
 from dist_ckpt.state.kinds import key_of
 from dist_ckpt.state.notes import Notes
+from dist_ckpt.storage.location import Storage
 
 from .simplifier import check_nesting
-from .storage import BoundedStore, Storage, is_remote
 from .wording import format_size, parse_size, some_of
 
 Size = int | str
@@ -65,7 +65,7 @@ def memory_limit(memory: Size) -> int:
 
 def piece_size(memory: Size, *paths: str) -> int:
     share = memory_limit(memory) // _PIECES_IN_MEMORY
-    nbytes = share if any(map(is_remote, paths)) else min(share, _LOCAL_PIECE_BYTES)
+    nbytes = share if any("://" in path for path in paths) else min(share, _LOCAL_PIECE_BYTES)
     return nbytes - nbytes % _ALIGNMENT
 
 
@@ -92,13 +92,7 @@ class Meter:
 class Source:
     def __init__(self, address: str, piece_bytes: int, storage: Storage) -> None:
         self.piece_bytes = piece_bytes
-        opened = partial(
-            open_checkpoint,
-            address,
-            memory_budget=piece_bytes,
-            storage_options=storage.options,
-            timeout=storage.timeout,
-        )
+        opened = partial(open_checkpoint, address, memory_budget=piece_bytes, **storage.keywords)
         try:
             self.checkpoint = opened(common_tensors=True)
         except CheckpointCorruptError:
@@ -109,7 +103,7 @@ class Source:
         self.key_paths = self.checkpoint.key_paths
         # The places of the plain tensors in the common state.
         self.plain = {key: self.checkpoint.key_paths[key] for key in self.checkpoint.common_keys}
-        self.store = BoundedStore(self.checkpoint.store, storage.timeout)
+        self.store = self.checkpoint.store
         self.path = (storage.open(address) if self.checkpoint.is_file else self.store).path()
         self.shapes = {key: info.shape for key, info in self.checkpoint.tensors.items()}
         self.dtypes: dict[str, torch.dtype] = {}

@@ -10,10 +10,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from dist_ckpt import CheckpointLayoutError
-from dist_ckpt.storage.location import Location
+from dist_ckpt.storage.location import Location, Storage
 
 from .selection import capture
-from .storage import Storage
 from .toml_files import folded, read_toml
 from .wording import nearest, some_of
 

@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_ckpt import CheckpointLayoutError
-from dist_ckpt.storage.location import Location
-
-from .storage import Storage
+from dist_ckpt.storage.location import Location, Storage
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -13,12 +13,10 @@ import torch
 from torch.distributed import ProcessGroup
 
 from dist_ckpt import CheckpointCorruptError
-from dist_ckpt.distributed.rounds import CollectiveCall
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location, Storage, StorageOptions
 
-from .ranks import call_on, from_all, own_share
+from .ranks import ToolCall, call_on, own_share
 from .source import DEFAULT_MEMORY, Meter, Piece, Progress, Size, Source, is_numeric, piece_size
-from .storage import Storage
 from .wording import counted, message_of, some_of
 
 Item = TypeVar("Item")
@@ -69,14 +67,14 @@ def verify(
         return None
 
     with call_on(path, storage, process_group, "verify") as (call, resolved, notes):
-        if damage := list(filter(None, from_all(call, "opening the checkpoint", open_source))):
+        if damage := list(filter(None, call.gather("opening the checkpoint", open_source))):
             unread = ["All data, since the checkpoint does not open"]
             shown = storage.open(resolved).path()
             return Verification(shown, 0, 0, 0, damage[:1], unread, notes)
-        shares = from_all(call, "verifying", lambda: _check_share(source, call, finite, progress))
+        shares = call.gather("verifying", lambda: _check_share(source, call, finite, progress))
     problems = list(dict.fromkeys(problem for share in shares for problem in share.problems))
-    if problems and not source.store.is_remote:
-        problems += storage.open(resolved).wait_for(partial(_sharers, source, problems))
+    if problems:
+        problems += source.store._on_disk(partial(_sharers, problems)) or []
     counts = sum((share.not_finite for share in shares), Counter[str]())
     problems += [f"{key!r} holds {counted(n, 'NaN or Inf value')}" for key, n in counts.items()]
     unchecked = shares[0].unchecked
@@ -96,9 +94,9 @@ def verify(
     )
 
 
-def _sharers(source: Source, problems: Sequence[str]) -> list[str]:
+def _sharers(problems: Sequence[str], step: Path) -> list[str]:
     """The run's other steps that have a damaged file too, under a name of their own."""
-    step, found = Path(source.store.path()), []
+    found = []
     for file in sorted(step.glob("save-*/*")):
         if file.is_file() and any(str(file) in problem for problem in problems):
             steps = {own.parents[1] for own in step.parent.glob("*/save-*/*") if _same(own, file)}
@@ -138,9 +136,7 @@ class _Findings:
             self.attempt_all(check, items[len(items) // 2 :])
 
 
-def _check_share(
-    source: Source, call: CollectiveCall, finite: bool, progress: Progress
-) -> _Findings:
+def _check_share(source: Source, call: ToolCall, finite: bool, progress: Progress) -> _Findings:
     found, checkpoint = _Findings(), source.checkpoint
     chunks: list[Piece] = []
     found.attempt(lambda: found.problems.extend(source.file_faults()))

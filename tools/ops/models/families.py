@@ -8,9 +8,8 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from dist_ckpt import CheckpointLayoutError
-from dist_ckpt.storage.location import Location
+from dist_ckpt.storage.location import Location, Storage
 
-from ..storage import Storage
 from ..toml_files import folded, parse_toml, read_toml
 from ..wording import nearest, some_of
 from .formulas import Formula

@@ -14,7 +14,7 @@ from dist_ckpt import Box, CheckpointExistsError, CheckpointingException
 from dist_ckpt.commit.files import delete_drafts, leftover_drafts, publish_file
 from dist_ckpt.geometry import cut
 from dist_ckpt.planning.writers import MAX_CHUNK_BYTES
-from dist_ckpt.storage.location import Location, StorageOptions
+from dist_ckpt.storage.location import Location, Storage, StorageOptions
 from dist_ckpt.storage.store import Store
 from dist_ckpt.storage.urls import url_below
 
@@ -22,13 +22,12 @@ from ..conversion import Conversion
 from ..conversion_plan import ConversionPlan, float_dtype
 from ..destination import Destination
 from ..locations import RELEASE, TRACKER, tracked_text
-from ..ranks import call_on, from_all, from_first, on_each
+from ..ranks import call_on
 from ..safetensors_output import write_safetensors
 from ..selection import Filter, Patterns
 from ..sharded_output import write_sharded
 from ..sidecars import CONFIG, MODEL_DTYPES, TOKENIZER, VERL_FOLDER, config_and_tokenizer
 from ..source import DEFAULT_MEMORY, Progress, Size, Source, dtype_name, piece_size, size_argument
-from ..storage import Storage
 from ..wording import some_of
 from .config import Config
 from .families import read_families
@@ -93,10 +92,10 @@ def export_model(
         return model, ConversionPlan(weights, Filter((), ()), {}, cast_to, files), place, remarks
 
     with call_on(source, storage, process_group, "export") as (call, resolved, notes):
-        model, contents, place, remarks = on_each(call, "opening the checkpoint", prepare)
-        from_first(call, "comparing tied weights", model.check_copies)
+        model, contents, place, remarks = call.run_on_all("opening the checkpoint", prepare)
+        call.run_on_first("comparing tied weights", model.check_copies)
         left_out = write_safetensors(contents, place, shard_bytes, call, progress)
-        overflowed = from_all(call, "finishing", lambda: list(contents.overflowed))
+        overflowed = call.gather("finishing", lambda: list(contents.overflowed))
 
     notes += remarks + contents.cast_notes(key for keys in overflowed for key in keys)
     count, nbytes = len(contents.keys), contents.nbytes(*contents.keys)
@@ -138,15 +137,15 @@ def import_model(
         return model, weights, ConversionPlan(weights, Filter((), ()), {}, None, files), run, flags
 
     with call_on(source, storage, process_group, "import") as (call, resolved, notes):
-        model, weights, contents, run, flags = on_each(call, "opening the model", prepare)
-        from_first(call, "checking the destination", lambda: _check_run_folder(run))
-        from_first(call, "comparing tied weights", model.check_copies)
+        model, weights, contents, run, flags = call.run_on_all("opening the model", prepare)
+        call.run_on_first("checking the destination", lambda: _check_run_folder(run))
+        call.run_on_first("comparing tied weights", model.check_copies)
         place = Destination(url_below(run.address, RELEASE), source, overwrite, memory, storage)
         boxes = partial(_chunks, weights)
         left_out = write_sharded(
             contents, boxes, "torch_dist", place, call, progress, process_group
         )
-        from_first(call, "publishing", lambda: _publish_tracker(run.store))
+        call.run_on_first("publishing", lambda: _publish_tracker(run.store))
 
     count, nbytes = len(contents.keys), contents.nbytes(*contents.keys)
     left_out, notes = model.left_out() + left_out, notes + model.notes
