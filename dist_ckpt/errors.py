@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from numbers import Integral
 
 
 class _Replaceable(Exception):
@@ -74,15 +75,30 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def text_of(key: object) -> str:
+    """`str`, which by itself refuses whatever holds an int of over 4,300 digits."""
+    try:
+        return str(key)
+    except ValueError:
+        return hex(key) if isinstance(key, int) else f"<{type(key).__name__}>"
+
+
 def abridge(items: Collection[object], limit: int = 10, separator: str = ", ") -> str:
     """Join the first items for a message, and count the rest."""
-    text = separator.join(str(item) for item in islice(items, limit))
+    text = separator.join(map(text_of, islice(items, limit)))
     return text if len(items) <= limit else f"{text}{separator}and {len(items) - limit} more"
 
 
 def name_ranks(ranks: Collection[int]) -> str:
     distinct = sorted(set(ranks))
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {abridge(distinct)}"
+
+
+def checked_int(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        kind = "a positive int" if least == 1 else f"an int of at least {least}"
+        raise CheckpointingException(f"{name} must be {kind}, not {value!r}")
+    return int(value)
 
 
 @contextmanager

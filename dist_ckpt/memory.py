@@ -6,12 +6,12 @@ import ctypes
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .errors import CheckpointingException
+from .errors import CheckpointingException, abridge
 from .geometry import Box, Shape, flat_span, row_major_strides, split_by_volume
 from .subclasses import PLAIN_TYPES as PLAIN_TYPES
 from .subclasses import dense_copy, plain_view
@@ -230,6 +230,21 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return np.array_equal(
         np.frombuffer(tensor_bytes(a), np.uint8), np.frombuffer(tensor_bytes(b), np.uint8)
     )
+
+
+class Cast(NamedTuple):
+    key: str
+    source: torch.dtype
+    target: torch.dtype
+
+
+def cast_warnings(casts: Iterable[Cast]) -> list[str]:
+    lossy = {
+        f"{key!r} ({dtype_name(source)} to {dtype_name(target)})": None
+        for key, source, target in casts
+        if not cast_is_exact(source, target)
+    }
+    return [f"Precision is lost in casting {abridge(lossy)}"] if lossy else []
 
 
 @cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from ..background.pending import pending
@@ -23,18 +22,6 @@ def chosen_strategy(strategy: object, sharded_strategy: object, common_strategy:
     if not is_torch_common(common_strategy):
         raise CheckpointingException("common_strategy must be None or ('torch', 1)")
     return sharded_strategy if strategy is None else strategy
-
-
-def positive_int(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise CheckpointingException(f"{name} must be a positive int, not {value!r}")
-    return int(value)
-
-
-def byte_count(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or int(value) < 0:
-        raise CheckpointingException(f"{name} must be an int of at least 0, not {value!r}")
-    return int(value)
 
 
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

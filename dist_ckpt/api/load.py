@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..clock import DEFAULT_TIMEOUT
 from ..distributed.rounds import CollectiveCall
-from ..errors import abridge
-from ..loading.fill import DEFAULT_MEMORY_BUDGET
+from ..errors import abridge, checked_int
 from ..loading.load import Load, LoadOptions
 from ..planning.matching import LOGGING, RETURNING, StrictHandling, parse_strict
 from ..plugins.megatron import asks_to_share_reads
-from ..plugins.reading import LoadShardedStrategy
+from ..plugins.reading import DEFAULT_MEMORY_BUDGET, LoadShardedStrategy
 from ..plugins.registry import StrategyName
 from ..reporting import StatsCallback, issue_warnings, log, report_stats
 from ..state.restoring import LiveState
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
-from .arguments import chosen_strategy, finalize_saves_to, positive_int
+from .arguments import chosen_strategy, finalize_saves_to
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -82,10 +81,8 @@ def load(
             strict=parse_strict(strict),
             validate=bool(validate_access_integrity),
             verify=bool(verify),
-            memory_budget=positive_int("memory_budget", memory_budget),
-            ranks_at_once=positive_int("ranks_at_once", ranks_at_once)
-            if limited
-            else ranks_at_once,
+            memory_budget=checked_int("memory_budget", memory_budget),
+            ranks_at_once=checked_int("ranks_at_once", ranks_at_once) if limited else ranks_at_once,
             share_reads=bool(share_reads) or asks_to_share_reads(chosen),
             with_manifest=bool(verify_integrity),
             blocking_copies=bool(blocking_copies),

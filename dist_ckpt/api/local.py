@@ -30,8 +30,8 @@ from ..planning.writers import tensor_catalog
 from ..plugins.reading import LoadShardedStrategy
 from ..plugins.registry import StrategyName
 from ..reporting import issue_warnings
-from ..saving.local_state import CONTENT_METADATA
 from ..state.leaves import ShardedObject, ShardedTensor, StateDict
+from ..state.notes import CONTENT_METADATA
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..state.values import with_values

@@ -11,16 +11,16 @@ import torch
 from ..clock import DEFAULT_TIMEOUT
 from ..commit.record import DCP_METADATA, INDEX, MEGATRON_JSON, common_name, megatron_common
 from ..concurrency import run_parallel
-from ..errors import CheckpointLayoutError
+from ..errors import CheckpointLayoutError, checked_int
 from ..geometry import Box, find_cover_fault
 from ..loading import discover
-from ..loading.fill import DEFAULT_MEMORY_BUDGET, ShardLoader, placeholder_warnings
+from ..loading.fill import ShardLoader, placeholder_warnings
 from ..loading.late_reads import await_late_reads
 from ..loading.source import CheckpointSource
-from ..memory import dtype_named
+from ..memory import cast_warnings, dtype_named
 from ..planning.layout import TensorInfo
 from ..planning.matching import StrictHandling
-from ..plugins.reading import ForeignReader, LoadShardedStrategy
+from ..plugins.reading import DEFAULT_MEMORY_BUDGET, ForeignReader, LoadShardedStrategy
 from ..plugins.registry import StrategyName
 from ..reporting import issue_warnings
 from ..serialization.decoding import Decoder
@@ -32,7 +32,6 @@ from ..state.tree import StateTree
 from ..storage.guarded_store import GuardedStore
 from ..storage.location import Location, StorageOptions, open_store
 from ..storage.store import Store, walk
-from .arguments import positive_int
 
 
 class StoredFile(NamedTuple):
@@ -144,7 +143,7 @@ class OpenCheckpoint:
 
         values, loader = self._store.run(work)
         loader.finish()
-        issue_warnings(loader.warnings + placeholder_warnings(decoder))
+        issue_warnings(cast_warnings(loader.casts) + placeholder_warnings(decoder))
         return tree.assemble({}, values)
 
     def read_tensor(
@@ -207,5 +206,5 @@ def open_checkpoint(
     """
     store = open_store(checkpoint_dir, storage_options, timeout)
     checkpoint = discover.open_checkpoint(store, strategy, verify=verify)
-    budget = positive_int("memory_budget", memory_budget)
+    budget = checked_int("memory_budget", memory_budget)
     return OpenCheckpoint(checkpoint.store, checkpoint, verify, budget, common_tensors)

@@ -12,9 +12,8 @@ from ..distributed.groups import ALONE
 from ..errors import CheckpointingException
 from ..geometry import Box
 from ..loading.discover import open_checkpoint
-from ..loading.fill import DEFAULT_MEMORY_BUDGET
 from ..memory import ShardMemory, dtype_named
-from ..plugins.reading import ForeignReader, ObjectRead, ReadJob
+from ..plugins.reading import DEFAULT_MEMORY_BUDGET, ForeignReader, ObjectRead, ReadJob
 from ..plugins.registry import resolve_save_strategy
 from ..plugins.tensor_read import TensorRead
 from ..reporting import issue_warnings

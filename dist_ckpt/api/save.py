@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..clock import DEFAULT_TIMEOUT
 from ..distributed.rounds import CollectiveCall
+from ..errors import checked_int
 from ..plugins.registry import StrategyName, resolve_save_strategy
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import StatsCallback
@@ -20,7 +21,7 @@ from ..saving.prepare import PreparedSave, SaveOptions, prepare
 from ..state.leaves import StateDict
 from ..storage.location import Location, StorageOptions
 from ..storage.urls import redact_url
-from .arguments import byte_count, checked_metrics, chosen_strategy, finalize_saves_to, positive_int
+from .arguments import checked_metrics, chosen_strategy, finalize_saves_to
 from .request import AsyncRequest, request_for
 
 if TYPE_CHECKING:
@@ -149,11 +150,11 @@ def prepare_save(
             on_stats=given.on_stats,
             asynchronous=bool(given.async_sharded_save),
             overlap_staging=bool(given.async_sharded_save and given.overlap_staging),
-            device_memory_budget=byte_count("device_memory_budget", given.device_memory_budget),
+            device_memory_budget=checked_int("device_memory_budget", given.device_memory_budget, 0),
             blocking_copies=bool(given.blocking_copies),
             keep_placeholders=bool(given.keep_placeholders),
             with_manifest=bool(given.verify_integrity),
-            max_in_flight=positive_int("max_in_flight", given.max_in_flight),
+            max_in_flight=checked_int("max_in_flight", given.max_in_flight),
             **internal,
         )
 

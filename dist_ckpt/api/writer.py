@@ -14,7 +14,7 @@ from ..background.job import JobState
 from ..background.pending import pending
 from ..clock import DEFAULT_TIMEOUT
 from ..distributed.groups import group_for
-from ..errors import CheckpointingException
+from ..errors import CheckpointingException, checked_int
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
 from ..reporting import CheckpointStats, StatsCallback
@@ -22,7 +22,6 @@ from ..runtime import runtime
 from ..saving.job import SaveJob
 from ..saving.staging import pin
 from ..storage.location import Location
-from .arguments import positive_int
 from .queue import AsyncCallsQueue
 from .save import start_save
 
@@ -50,7 +49,7 @@ class SaveQueue(AsyncCallsQueue):
         return {**internal, "buffers": self._buffers}
 
     def make_room(self, options: Mapping[str, Any]) -> None:
-        self.finalize_all_but(positive_int("max_in_flight", options.get("max_in_flight", 2)) - 1)
+        self.finalize_all_but(checked_int("max_in_flight", options.get("max_in_flight", 2)) - 1)
 
     def save(
         self,

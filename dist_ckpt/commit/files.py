@@ -15,7 +15,7 @@ from ..errors import CheckpointingException
 from ..reporting import log
 from ..storage.store import FileWriter, Store
 
-Write = Callable[[FileWriter], object]
+Content = bytes | Callable[[FileWriter], object]  # Or a function that writes them.
 
 DRAFT_PREFIX = ".dist-ckpt-draft-"
 _DRAFT = re.compile(re.escape(DRAFT_PREFIX) + r"[0-9a-f]{12}-(.*)", re.DOTALL)
@@ -23,20 +23,19 @@ _OWNER_LENGTH = 100  # File systems limit the length of a name.
 
 
 def publish_file(
-    store: Store, name: str, write: Write, size_hint: int = 0, *, owner: str = ""
+    store: Store, name: str, content: Content, size_hint: int = 0, *, owner: str = ""
 ) -> None:
     """Durably make or replace a file of any size."""
     if store.has_atomic_put:  # A bucket has no rename, but shows an object only once it is whole.
-        with store.create(name, size_hint) as file:
-            write(file)
+        _write(store, name, content, size_hint)
     else:
-        with draft_file(store, name, write, size_hint, owner=owner) as publish:
+        with draft_file(store, name, content, size_hint, owner=owner) as publish:
             publish()
 
 
 @contextmanager
 def draft_file(
-    store: Store, name: str, write: Write, size_hint: int = 0, *, owner: str = ""
+    store: Store, name: str, content: Content, size_hint: int = 0, *, owner: str = ""
 ) -> Iterator[Callable[[], None]]:
     """Write a file now, and give the function that publishes it. In a bucket that is a copy."""
     draft = f"{DRAFT_PREFIX}{uuid.uuid4().hex[:12]}-{owner[-_OWNER_LENGTH:]}"
@@ -48,11 +47,18 @@ def draft_file(
             store.promote(draft, name)
 
     try:
-        with store.create(draft, size_hint) as file:
-            write(file)
+        _write(store, draft, content, size_hint)
         yield publish
     finally:
         clean_up(lambda: store.delete_file(draft))
+
+
+def _write(store: Store, name: str, content: Content, size_hint: int) -> None:
+    if isinstance(content, bytes):
+        store.write_bytes(name, content)
+    else:
+        with store.create(name, size_hint) as file:
+            content(file)
 
 
 def leftover_drafts(store: Store, owner: str = "") -> list[str]:

@@ -32,7 +32,7 @@ class _Request:
             self.value = self._call[0](*self._call[1:])
         except BaseException as error:
             self.error = error
-        self._call.clear()  # An idle relay must not keep the store, and its port, in use.
+        self._call.clear()  # An idle thread must not keep the store, and its port, in use.
 
 
 class StoreCaller:
@@ -69,7 +69,7 @@ class StoreCaller:
         self._requests.put(None)
 
     def _can_serve(self) -> bool:
-        # The garbage collector may end a dropped save on any thread, the relay's own included.
+        # The garbage collector may end a dropped save on any thread, this class's own included.
         is_running = os.getpid() == self._owner and not sys.is_finalizing()
         return is_running and threading.get_ident() != self._thread.ident
 

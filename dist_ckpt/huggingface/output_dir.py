@@ -22,7 +22,7 @@ from ..errors import CheckpointCorruptError, abridge
 from ..storage.location import Storage
 from ..storage.store import Store
 from ..training.steps import FileCheck, Steps
-from .saving import holds, put
+from .saving import holds
 
 Status = Literal["whole", "unfinished", "damaged"]
 
@@ -116,7 +116,7 @@ def write_files(store: Store, files: Mapping[str, bytes]) -> None:
     for name, data in files.items():
         if not holds(store, name, data):
             folder, _, file = name.rpartition("/")
-            publish_file(store.child(folder), file, partial(put, data))
+            publish_file(store.child(folder), file, data)
 
 
 def _list(passed: Mapping[str, Status]) -> str:

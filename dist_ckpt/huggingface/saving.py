@@ -28,19 +28,24 @@ from dist_ckpt.strategies.safetensors import model_folder, writer  # type: ignor
 
 from ..adapters.modules import without_wrapper_attributes
 from ..adapters.placed import place
-from ..api.arguments import positive_int
 from ..api.opened import open_checkpoint
 from ..api.save import save
 from ..clock import DEFAULT_TIMEOUT
-from ..commit.files import DRAFT_PREFIX, clean_up, draft_file, publish_file
+from ..commit.files import DRAFT_PREFIX, clean_up, draft_file
 from ..commit.record import DCP_METADATA, MEGATRON_JSON
 from ..distributed.rounds import CollectiveCall
-from ..errors import CheckpointExistsError, CheckpointingException, CheckpointLayoutError, abridge
+from ..errors import (
+    CheckpointExistsError,
+    CheckpointingException,
+    CheckpointLayoutError,
+    abridge,
+    checked_int,
+)
 from ..geometry import Box
 from ..memory import ShardMemory, copy_values, dtype_name, stage, wait_for_devices
 from ..planning.layout import Copies, TensorInfo
 from ..storage.location import Location, Storage, StorageOptions
-from ..storage.store import Bytes, FileWriter, Store
+from ..storage.store import Bytes, Store
 from ..storage.urls import redact_url, url_below
 from ..subclasses import plain_view
 from .conversion import to_files
@@ -149,8 +154,10 @@ class _Export:
                     f"Ranks 0 and {rank} have different weights, as the stages of a pipeline do; "
                     "save a checkpoint, and use `dist-ckpt export`"
                 )
-        limit = positive_int("max_shard_size", convert_file_size_to_int(max_shard_size))
-        groups, store = self._group(limit, len(reports)), self._store
+        limit = checked_int("max_shard_size", convert_file_size_to_int(max_shard_size))
+        sizes = {key: traced.nbytes for key, traced in self._traced.items()}
+        share = max(_SMALLEST_SHARE, sum(sizes.values()) / len(reports))
+        groups, store = writer.divide(sizes, limit, share), self._store
         self._configs = config_files(self._model)
         if any(store.size(name) is not None for name in (DCP_METADATA, MEGATRON_JSON)):
             raise CheckpointExistsError(
@@ -181,14 +188,9 @@ class _Export:
         self._drafted = plan.drafted
         self._draft = open_checkpoint(url_below(self.address, plan.draft), **self._storage.keywords)
         for name, _, keys in (file for file in plan.files if file.rank == rank):
-            # Larger elements go first, so that every tensor is aligned without padding.
-            keys = sorted(keys, key=lambda key: -self._traced[key].itemsize)
             tensors = {key: self._infos[key] for key in keys}
-            fill = partial(
-                writer.write_file, tensors=tensors, pieces=self._bytes(keys), metadata={}
-            )
-            nbytes = sum(self._traced[key].nbytes for key in keys)
-            self._store.run(partial(publish_file, self._store, name, fill, nbytes))
+            publish = partial(writer.publish_tensors, self._store, name, tensors, self._bytes, {})
+            self._store.run(publish)
 
     def publish(self, plan: _Plan, tidy: ExitStack) -> None:
         """The index switches the weights. A config never stands beside weights of another model."""
@@ -199,7 +201,7 @@ class _Export:
         changed.sort(key=lambda name: name == CONFIG_NAME)
         with ExitStack() as drafts:
             ready = [
-                drafts.enter_context(draft_file(store, name, partial(put, self._configs[name])))
+                drafts.enter_context(draft_file(store, name, self._configs[name]))
                 for name in changed
             ]
             if CONFIG_NAME in changed:
@@ -208,19 +210,6 @@ class _Export:
             for publish in ready:
                 publish()
         tidy.close()
-
-    def _group(self, limit: int, ranks: int) -> list[list[str]]:
-        sizes = {key: traced.nbytes for key, traced in self._traced.items()}
-        share = max(_SMALLEST_SHARE, sum(sizes.values()) / ranks)
-        groups: list[list[str]] = [[]]
-        used = 0
-        for key, size in sizes.items():
-            if groups[-1] and (used + size > limit or used >= share):
-                groups.append([])
-                used = 0
-            groups[-1].append(key)
-            used += size
-        return groups
 
     def _bytes(self, keys: list[str]) -> Iterator[Bytes]:
         compute = Computer(self._read_whole)
@@ -272,7 +261,3 @@ def files_in(folder: str) -> dict[str, bytes]:
 
 def holds(store: Store, name: str, data: bytes) -> bool:
     return store.size(name) == len(data) and store.read_bytes(name) == data
-
-
-def put(data: bytes, file: FileWriter) -> None:
-    file.write([data])

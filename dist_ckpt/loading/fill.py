@@ -13,10 +13,9 @@ import torch
 from ..device.uploads import Uploads
 from ..errors import CheckpointCorruptError, CheckpointLayoutError, abridge
 from ..geometry import Box
-from ..memory import ShardMemory, can_cast, cast_is_exact, dtype_named, wait_for_devices
+from ..memory import Cast, ShardMemory, can_cast, dtype_named, wait_for_devices
 from ..planning.layout import OBJECT
 from ..planning.matching import StrictHandling
-from ..plugins.reading import DEFAULT_MEMORY_BUDGET as DEFAULT_MEMORY_BUDGET
 from ..plugins.reading import ObjectRead, ReadJob
 from ..plugins.tensor_read import TensorRead
 from ..runtime import runtime
@@ -47,11 +46,10 @@ class ShardLoader:
         self._reader, matcher = checkpoint.serving(shards.layout)
         self._shards, self._guard = shards, checkpoint.store.guard
         self._sources, self.unexpected = matcher.match(shards.layout, strict)
-        self.warnings: list[str] = []
+        self.casts: list[Cast] = []
         self.nbytes = 0
         self._staged: dict[int, torch.Tensor] = {}  # The values for opaque tensors, by leaf.
         self.destinations: dict[int, ShardMemory] = {}  # By position in the layout.
-        lossy: dict[str, None] = {}
         for position, spec in enumerate(shards.layout):
             if spec.dtype == OBJECT or self._sources[position] is None:
                 continue
@@ -63,10 +61,7 @@ class ShardLoader:
                     raise CheckpointLayoutError(
                         f"{spec.key!r} is stored as {stored}, which cannot be cast to {spec.dtype}"
                     )
-                if not cast_is_exact(dtype_named(stored), leaf.dtype):
-                    lossy[f"{spec.key!r} ({stored} to {spec.dtype})"] = None
-        if lossy:
-            self.warnings.append(f"Precision is lost in casting {abridge(lossy)}")
+                self.casts.append(Cast(spec.key, dtype_named(stored), leaf.dtype))
 
     def bytes_to_allocate(self) -> int:
         leaves = ((spec, self._shards.leaf(at).data) for at, spec in enumerate(self._shards.layout))

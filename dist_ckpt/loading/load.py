@@ -13,6 +13,7 @@ from ..commit.record import COMMON_PT
 from ..distributed.host import free_memory, host_name
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, CheckpointNotFoundError
+from ..memory import cast_warnings
 from ..planning.matching import MINDING_MISSING, RAISING, StrictHandling
 from ..planning.readers import Transfers, assign_readers
 from ..planning.table import PackedShards, ShardTable, TensorName, pack_layout
@@ -93,7 +94,7 @@ class Load:
                 "opening the checkpoint", lambda: self._open(located, first_location)
             )
             plan = operation.scatter(
-                "checking the request", lambda: self._request(state), self._give_orders
+                "checking the request", lambda: self._request(state), self._plan
             )
         self.missing, self._warnings, transfers = plan.missing, plan.warnings, plan.transfers
         with self._stopwatch.phase("reading"):
@@ -113,8 +114,8 @@ class Load:
 
     @property
     def warnings(self) -> list[str]:
-        own = self._loader.warnings + self._stored.warnings + placeholder_warnings(self._decoder)
-        return self._warnings + own
+        own = cast_warnings(self._loader.casts) + self._stored.warnings
+        return self._warnings + own + placeholder_warnings(self._decoder)
 
     def stats(self) -> CheckpointStats:
         return CheckpointStats(
@@ -219,7 +220,7 @@ class Load:
         transient = self.options.memory_budget + _COMMON_STATE_COPIES * common
         return MemoryNeed(host_name(), free_memory(), transient, self._loader.bytes_to_allocate())
 
-    def _give_orders(self, requests: list[_Request]) -> list[_LoadPlan]:
+    def _plan(self, requests: list[_Request]) -> list[_LoadPlan]:
         options = self.options
         with runtime.pausing_collector():
             table = ShardTable[TensorName]([own.layout for own in requests])
@@ -262,7 +263,7 @@ class Load:
         others = entries_of_others(stored, self._named, plan.named, keep_first=options.keep_first)
         with taking(plan.turn, self._operation):
             self._common = read_own_values(self._source, stored, self._tree, others, plan.unasked)
-            self._tree.absorb(self._common)
+            self._loader.casts += self._tree.absorb(self._common)
             fill = partial(self._loader.fill, blocking_copies=options.blocking_copies)
             self._values = self._store.run(partial(fill, self._decoder, budget, parts))
 

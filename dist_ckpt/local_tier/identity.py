@@ -55,7 +55,7 @@ def read_identity(store: Store) -> Identity | None:
 
 
 def write_identity(store: Store, identity: Identity) -> None:
-    publish_file(store, IDENTITY, lambda file: file.write([encode_json(identity._asdict())]))
+    publish_file(store, IDENTITY, encode_json(identity._asdict()))
 
 
 def identity_of_root(root: Store) -> Identity:

@@ -13,7 +13,7 @@ from ..errors import CheckpointCorruptError, CheckpointingException
 from ..geometry import Box
 from ..planning.layout import TensorInfo
 from ..storage.ranged import RangeReader, Scratch
-from ..storage.store import Bytes, Store
+from ..storage.store import Bytes, MissingFileError, Store
 
 if TYPE_CHECKING:
     from ..serialization.decoding import Decoder
@@ -53,6 +53,14 @@ class ReadJob:
 
     def _ranges(self, store: Store, thread_count: int) -> RangeReader:
         return RangeReader(store, thread_count, self.memory_budget, self.verify, self._scratch)
+
+
+def size_of(store: Store, name: str, key: str) -> int:
+    """Of the file that holds `key`."""
+    try:
+        return store.existing_size(name)
+    except MissingFileError as error:
+        raise CheckpointCorruptError(f"{error}; it holds {key!r}") from error
 
 
 class CheckpointReader(ABC):

@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .. import clock
+from ..commit.files import DRAFT_PREFIX, delete_drafts, leftover_drafts, publish_file
 from ..commit.record import (
     COMMON_ITEM,
     COMMON_ITEM_FILE,
@@ -28,8 +29,10 @@ from ..errors import (
     CheckpointCorruptError,
     CheckpointingException,
     CheckpointLayoutError,
+    CheckpointNotFoundError,
     CheckpointStorageError,
     abridge,
+    checked_int,
     name_ranks,
     parsing,
 )
@@ -43,10 +46,11 @@ from ..geometry import (
     within_bounds,
 )
 from ..planning.layout import TensorInfo, object_name, parse_object_name
+from ..planning.placements import Cut, local_pieces
 from ..planning.table import NO_BOX, PackedShards, ShardTable, numbering, pack_shards, unpack_box
 from ..reporting import log
 from ..runtime import runtime
-from ..serialization.archive import MAGIC, PICKLE, Archive
+from ..serialization.archive import HEADER_BYTES, MAGIC, PICKLE, Archive
 from ..serialization.limits import (
     MAX_INFLATED_BYTES,
     MAX_JSON_BYTES,
@@ -63,12 +67,15 @@ from ..serialization.manifest import check_manifest, digest
 from ..serialization.packing import (
     CRC_FOLLOWS_DATA,
     FIXED_MEMBERS,
+    Members,
+    Source,
     aligned_header,
     descriptor,
     directory_entry,
     end_records,
     whole_member,
 )
+from ..serialization.placeholder import Placeholder
 from ..storage.fields import check_fields, encode_json
 from ..storage.location import Location, StorageOptions
 from ..storage.ranged import Extent, RangeReader, Slab
@@ -82,6 +89,7 @@ from ..storage.store import (
     checked_name,
     open_range,
 )
+from .files import FileLoadStrategy
 from .reading import (
     DEFAULT_MEMORY_BUDGET,
     CheckpointReader,
@@ -89,6 +97,7 @@ from .reading import (
     LoadShardedStrategy,
     ObjectRead,
     ReadJob,
+    size_of,
 )
 from .registry import StrategyAction, register_default_strategy
 from .streams import DEFLATE, PIECE_BYTES, ZSTD, Layer, open_stream, read_some, skip
@@ -104,33 +113,10 @@ from .writing import (
 )
 
 if TYPE_CHECKING:
-    from ..memory import dtype_name, dtype_named
-    from ..serialization.decoding import Decoder, unpickle_skeleton
-    from ..serialization.encoding import encode_as_loaded
-    from ..serialization.inert import Record, unpickle_inert
-    from ..serialization.references import TensorRef
-    from .blobs import Blob, BlobReader, Wanted, fill_from_memory
-    from .tensor_read import TensorRead
-    from .views import View
+    from .torch_toolkit import *  # noqa: F403
 else:
-    _NEED_TORCH = {
-        "dtype_name": "..memory",
-        "dtype_named": "..memory",
-        "Blob": ".blobs",
-        "BlobReader": ".blobs",
-        "Wanted": ".blobs",
-        "fill_from_memory": ".blobs",
-        "TensorRead": ".tensor_read",
-        "View": ".views",
-        "Decoder": "..serialization.decoding",
-        "unpickle_skeleton": "..serialization.decoding",
-        "encode_as_loaded": "..serialization.encoding",
-        "Record": "..serialization.inert",
-        "unpickle_inert": "..serialization.inert",
-        "TensorRef": "..serialization.references",
-    }
 
     def __getattr__(name: str) -> object:
-        if name not in _NEED_TORCH:
+        if name.startswith("_"):  # Such as `__path__`, for which every import asks.
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_NEED_TORCH[name], __package__), name)
+        return getattr(importlib.import_module(".torch_toolkit", __package__), name)

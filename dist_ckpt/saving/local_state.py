@@ -32,13 +32,12 @@ from ..serialization.fingerprint import digest, fingerprint
 from ..serialization.packing import Members
 from ..state.kinds import Kind, Path, entries, key_of, kind_of
 from ..state.leaves import StateDict, StreamedTensor
-from ..state.notes import NOTES, Notes
+from ..state.notes import CONTENT_METADATA, NOTES, Notes
 from ..state.shards import LocalShards
 from ..state.tree import StateTree
 from ..subclasses import PLAIN_TYPES, check_reachable, plain_view
 from .finite import FiniteCheck
 
-CONTENT_METADATA = "content_metadata"
 _DEEPEST = 16  # A plain value may contain itself.
 
 

@@ -50,9 +50,9 @@ class Orders(NamedTuple):
 
 
 def summarize(
-    contents: LocalState, compared: Callable[[StateDict], Any] | None, compare: bool
+    local: LocalState, compared: Callable[[StateDict], Any] | None, compare: bool
 ) -> Summary:
-    common, recording = contents.common, contents.recording
+    common, recording = local.common, local.recording
     places = outline_of(
         common, recording.stages, recording.scopes, compare=compare and not compared
     )
@@ -66,7 +66,7 @@ def summarize(
 
 def reconcile(
     operation: CollectiveCall,
-    contents: LocalState,
+    local: LocalState,
     summary: Summary,
     warn: Callable[[dict[str, list[int]]], object] | None,
     *,
@@ -78,7 +78,7 @@ def reconcile(
     `warn` is called on the first rank, with the ranks whose value differs, by key. Without
     `unite`, it adopts nothing, unless the ranks have objects whose state we describe ourselves.
     """
-    recording = contents.recording
+    recording = local.recording
     added: Notes = defaultdict(dict)
 
     def decide(reports: list[tuple[Summary, set[Path], dict[str, str]]]) -> list[Orders]:
@@ -101,7 +101,7 @@ def reconcile(
         return _orders(summaries, found)
 
     def send() -> bytes:
-        common = contents.common
+        common = local.common
         values = {path: follow(common, path) for path in orders.paths}
         notes = {(section, key): recording.notes[section][key] for section, key in orders.notes}
         known = recording.scopes | recording.stages
@@ -125,13 +125,13 @@ def reconcile(
                 added[section][key] = note
             for path, value in stages.items():
                 added[STAGES].setdefault(path, []).append(value)
-        common = contents.common
+        common = local.common
         for depth in sorted(by_depth):  # An entry of one rank may lie in one of another.
             common = with_values(common, by_depth[depth])
-        contents.adopt(common, added)
+        local.adopt(common, added)
 
     orders = operation.scatter(
-        _PHASE, lambda: (summary, contents.containers(), recording.forms), decide
+        _PHASE, lambda: (summary, local.containers(), recording.forms), decide
     )
     if orders.is_anything_sent:
         operation.gather_and_decide("collecting plain values", send, adopt)

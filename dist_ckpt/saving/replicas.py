@@ -21,20 +21,18 @@ _Digests = list[tuple[str, Box, bytes]]
 
 
 def compare_whole(
-    operation: CollectiveCall, contents: LocalState, regions: Sequence[Assignment]
+    operation: CollectiveCall, local: LocalState, regions: Sequence[Assignment]
 ) -> None:
     advice = "check replica_id, and that tied weights are in step"
-    operation.gather_and_decide(
-        _PHASE, partial(contents.digests, regions), partial(_compare, advice)
-    )
+    operation.gather_and_decide(_PHASE, partial(local.digests, regions), partial(_compare, advice))
 
 
-def compare_samples(operation: CollectiveCall, contents: LocalState, samples: Samples) -> None:
+def compare_samples(operation: CollectiveCall, local: LocalState, samples: Samples) -> None:
     """Each rank sends one number. Their sum is zero if all copies agree."""
     digests: _Digests = []
 
     def weighted_sum() -> int:
-        digests.extend(_sample_digests(contents, samples.regions))
+        digests.extend(_sample_digests(local, samples.regions))
         numbers = (int.from_bytes(value, "little") for _, _, value in digests)
         return sum(map(int.__mul__, samples.weights, numbers))
 
@@ -48,8 +46,8 @@ def compare_samples(operation: CollectiveCall, contents: LocalState, samples: Sa
         operation.gather_and_decide(_PHASE, lambda: digests, partial(_compare, advice))
 
 
-def _sample_digests(contents: LocalState, regions: Sequence[Assignment]) -> _Digests:
-    parts = list(contents.tensor_parts(regions))
+def _sample_digests(local: LocalState, regions: Sequence[Assignment]) -> _Digests:
+    parts = list(local.tensor_parts(regions))
     memories = [shard.memory(box) for _, shard, box in parts]
     # One copy for each device and dtype, since a copy from a GPU costs the same whatever its size.
     elsewhere: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)

@@ -159,7 +159,7 @@ class _Pickler(_TensorRules, pickle.Pickler):
     """The fast one."""
 
 
-class _RestoringPickler(_TensorRules, pickle._Pickler):
+class RestoringPickler(_TensorRules, pickle._Pickler):
     """Writes a placeholder as the pickle that it came from, which only the Python pickler can."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -190,7 +190,7 @@ def _dump(pickler_class: Any, value: Any) -> Encoded:
 
 def encode_as_loaded(value: Any) -> Encoded:
     """For a value that is only being moved between checkpoints: placeholders pass through."""
-    return _dump(_RestoringPickler, value)
+    return _dump(RestoringPickler, value)
 
 
 def encode(value: Any, what: str, *, listed: bool = False) -> Encoded:

@@ -33,7 +33,7 @@ def file_digests(store: Store, names: Sequence[str]) -> dict[str, str]:
 
 def write_manifest(store: Store, digests: Mapping[str, str]) -> None:
     text = json.dumps({"algorithm": _ALGORITHM, "files": digests}, indent=2).encode()
-    publish_file(store, INTEGRITY, lambda file: file.write([text]), len(text))
+    publish_file(store, INTEGRITY, text)
 
 
 def check_manifest(store: Store, needed: Collection[str]) -> list[str]:

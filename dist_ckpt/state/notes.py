@@ -11,6 +11,7 @@ from typing import Any
 Notes = dict[str, dict[Any, Any]]
 
 # Their member of common.pt, and the key of a state that carries another checkpoint's notes.
+CONTENT_METADATA = "content_metadata"  # The entry of the common state that `save` adds.
 NOTES = "dist_ckpt.notes"
 
 # By tensor key. A subclass's inner tensors have the keys "<key>.<name>". If its shards cannot be

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from ..errors import CheckpointingException, CheckpointLayoutError, describe
-from ..memory import can_cast, copy_values, dtype_name, same_bits
+from ..memory import Cast, can_cast, copy_values, dtype_name, same_bits
 from ..planning.layout import TensorInfo
 from ..subclasses import PLAIN_TYPES
 from .kinds import (
@@ -22,6 +22,7 @@ from .kinds import (
     Path,
     entries,
     follow,
+    key_of,
     kind_of,
     kind_of_class,
 )
@@ -130,11 +131,11 @@ class StateTree:
                 targets[path] = target
         return targets
 
-    def absorb(self, common: StateDict) -> None:
+    def absorb(self, common: StateDict) -> list[Cast]:
         """Move stored plain tensors into the request's, where they fit, freeing their memory."""
         # One tensor in two places cannot take two values.
         filled = {t.data_ptr() for path, t in self._bare if follow(common, path) is t}
-        of_leaves = self._leaf_addresses()
+        of_leaves, casts = self._leaf_addresses(), []
         for path, target in self._bare:
             holder, stored = follow(common, path[:-1]), follow(common, path)
             if not isinstance(stored, torch.Tensor) or stored is target:
@@ -145,6 +146,7 @@ class StateTree:
             if stored.dtype != target.dtype:  # It is cast, but the stored tensor is returned.
                 if _differ_in_precision(stored, target) and not is_taken:
                     copy_values(target.detach(), stored)
+                    casts.append(Cast(key_of(path), stored.dtype, target.dtype))
                 continue
             if is_taken:
                 if not isinstance(holder, tuple):
@@ -154,6 +156,7 @@ class StateTree:
             copy_values(target.detach(), stored)
             if not isinstance(holder, tuple):
                 holder[path[-1]] = target
+        return casts
 
     def _leaf_addresses(self) -> set[int]:
         tensors = (leaf.data for leaf in self.leaves) if self._bare else ()

@@ -290,8 +290,12 @@ def copy_file(store: Store, source: str, name: str) -> None:
 
 def _stream(store: Store, source: str, name: str) -> None:
     with store.create(name, store.existing_size(source)) as file:
-        for piece in read_pieces(store, source):
-            file.write([piece])
+        copy_into(store, source, file)
+
+
+def copy_into(store: Store, name: str, file: FileWriter) -> None:
+    for piece in read_pieces(store, name):
+        file.write([piece])
 
 
 def scatter(pieces: Iterable[Bytes], buffers: Sequence[memoryview]) -> None:

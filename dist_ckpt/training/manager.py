@@ -12,11 +12,10 @@ from numbers import Real
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..api.arguments import byte_count, positive_int
 from ..api.writer import SaveQueue
 from ..clock import DEFAULT_TIMEOUT
 from ..distributed.rounds import CollectiveCall
-from ..errors import CheckpointingException, CheckpointNotFoundError, NotFiniteError
+from ..errors import CheckpointingException, CheckpointNotFoundError, NotFiniteError, checked_int
 from ..local_tier.tier import LocalTier, Staged
 from ..plugins.registry import StrategyName
 from ..plugins.writing import SaveShardedStrategy
@@ -31,7 +30,7 @@ from .resuming import Resumption
 from .retention import Retention
 from .reuse import Reuser
 from .run_folder import RunFolder
-from .settings import checked_step, interval, tier_options
+from .settings import interval, tier_options
 from .triggers import Preempted, Triggers
 
 if TYPE_CHECKING:
@@ -125,7 +124,7 @@ class CheckpointManager:
             "storage_options": storage_options,
             "blocking_copies": blocking_copies,
         }
-        self._budget = byte_count("device_memory_budget", device_memory_budget)
+        self._budget = checked_int("device_memory_budget", device_memory_budget, 0)
         label = f"manage {run_id if root is None else redact_url(root)}"
         self._begin = partial(CollectiveCall, process_group, label, timeout)
         self._asynchronous, self._require_finite = asynchronous, bool(require_finite)
@@ -179,7 +178,7 @@ class CheckpointManager:
 
         Returns whether it did. `metrics` are for `keep_best`; `options` go to `dist_ckpt.save`.
         """
-        step = checked_step(step)
+        step = checked_int("step", step, 0)
         with runtime.uninterrupted():
             question = self._triggers.name_call(step)
             is_due, is_local = (
@@ -217,7 +216,7 @@ class CheckpointManager:
         `dist_ckpt.load`.
         """
         self.wait()
-        step = None if step is None else checked_step(step)
+        step = None if step is None else checked_int("step", step, 0)
         durable, local = self._durable, self._local.steps() if self._local else None
         folder = durable.folder if durable else None
         resumption = Resumption(folder, local, self._begin, state, self._options | options)
@@ -238,7 +237,7 @@ class CheckpointManager:
 
         Returns where the root's are now. Later local steps are never restored again.
         """
-        step = checked_step(step)
+        step = checked_int("step", step, 0)
         # A later save that failed, as a diverged one may, is what the caller wants to be rid of.
         self._finish_local(0, tolerant=True)
         is_local = self._local is not None and self._local.steps().newest(step) is not None
@@ -331,7 +330,7 @@ class CheckpointManager:
             **({"max_in_flight": 1} if stop else {}),
         }
         if is_local := local is not None and (not durable or (is_local and not stop)):
-            room = positive_int("max_in_flight", options.get("max_in_flight", 2)) - 1
+            room = checked_int("max_in_flight", options.get("max_in_flight", 2)) - 1
             self._finish_local(room, tolerant=stop)
         staged: list[Staged] = []
         is_started = False

@@ -11,10 +11,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..api.arguments import positive_int
 from ..commit.claims import pending_saves
 from ..commit.garbage import delete_saves, is_protected
-from ..errors import CheckpointingException, CheckpointStorageError
+from ..errors import CheckpointingException, CheckpointStorageError, checked_int
 from ..reporting import log
 from .steps import FileCheck, Finding, SavedStep, Steps
 
@@ -43,7 +42,7 @@ class Retention:
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_every", "keep_best"):
             if getattr(self, name) is not None:
-                positive_int(name, getattr(self, name))
+                checked_int(name, getattr(self, name))
         if (self.keep_best is None) != (self.best_metric is None):
             raise CheckpointingException("keep_best and best_metric go together")
         if self.best_mode not in ("min", "max"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..api.arguments import positive_int
+from ..errors import checked_int
 from ..saving.rank_write import EarlierWrite, WriteReceipt
 
 
@@ -12,7 +12,7 @@ class Reuser:
     def __init__(self, rewrite_every: int | None) -> None:
         self._every = rewrite_every
         if rewrite_every is not None:
-            self._every = positive_int("rewrite_every_steps", rewrite_every)
+            self._every = checked_int("rewrite_every_steps", rewrite_every)
         self.latest = EarlierWrite()
         self._rewritten_at = 0
 

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
-from ..api.arguments import positive_int
-from ..errors import CheckpointingException
+from ..errors import CheckpointingException, checked_int
 from ..local_tier.hosts import TierOptions
 from ..local_tier.identity import checked_run_id
 from ..storage.location import Location, open_store
 from .durable import DurableTier
 
 
-def checked_step(step: object) -> int:
-    if not isinstance(step, Integral) or int(step) < 0:
-        raise CheckpointingException(f"step must be an int of at least 0, not {step!r}")
-    return int(step)
-
-
 def interval(name: str, steps: int | None, is_always_by_default: bool) -> int | None:
     if steps is None:
         return 1 if is_always_by_default else None
-    return positive_int(name, steps)
+    return checked_int(name, steps)
 
 
 def tier_options(
@@ -44,7 +35,7 @@ def tier_options(
         raise CheckpointingException(f"local_dir must be a folder of this host, not {store.path()}")
     return TierOptions(
         directory=store.path(),
-        copies=None if copies is None else positive_int("local_copies", copies),
+        copies=None if copies is None else checked_int("local_copies", copies),
         run_id=None if durable else checked_run_id(run_id),
         address=address,
         root=durable.folder._steps.store if durable else None,

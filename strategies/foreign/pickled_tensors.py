@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from dist_ckpt.serialization.allowlist import SUBCLASS_BUILDER
-from dist_ckpt.serialization.nesting import storages_within
-from dist_ckpt.serialization.placeholder import Placeholder
+from dist_ckpt.plugins.toolkit import SUBCLASS_BUILDER, Placeholder, storages_within
 
 _DENSE = "save a plain, dense tensor in its place"
 _BUILDERS = {

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Generic, Protocol, TypeVar
 
-from dist_ckpt.concurrency import run_parallel
-from dist_ckpt.errors import CheckpointCorruptError, abridge, parsing
-from dist_ckpt.serialization.limits import MAX_JSON_BYTES, parse_json, read_limited
-from dist_ckpt.storage.fields import check_fields
-from dist_ckpt.storage.store import Store, checked_name
+from dist_ckpt.plugins.toolkit import (
+    MAX_JSON_BYTES,
+    CheckpointCorruptError,
+    Store,
+    abridge,
+    check_fields,
+    checked_name,
+    parse_json,
+    parsing,
+    read_limited,
+    run_parallel,
+)
 
 
 class _File(Protocol):

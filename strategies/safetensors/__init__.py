@@ -1,6 +1,6 @@
 """safetensors files: one, those of a Hugging Face index, or the shards that DCP writes."""
 
-from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
+from dist_ckpt.plugins.toolkit import StrategyAction, register_default_strategy
 
 from .strategy import SafetensorsLoadStrategy
 

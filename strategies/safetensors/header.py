@@ -7,19 +7,21 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, parsing
-from dist_ckpt.geometry import Box
-from dist_ckpt.memory import dtype_named
-from dist_ckpt.plugins.blobs import Blob
-from dist_ckpt.runtime import runtime
-from dist_ckpt.serialization.limits import (
+from dist_ckpt.plugins.toolkit import (
     MAX_JSON_BYTES,
+    Blob,
+    Box,
+    CheckpointCorruptError,
+    CheckpointingException,
+    Store,
+    check_fields,
     checked_numbers,
     checked_shape,
+    dtype_named,
     parse_json,
+    parsing,
+    runtime,
 )
-from dist_ckpt.storage.fields import check_fields
-from dist_ckpt.storage.store import Store
 
 METADATA = "__metadata__"
 PACKED = "F4"  # safetensors counts its values, and torch the pairs.

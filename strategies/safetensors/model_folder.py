@@ -11,9 +11,14 @@ import json
 import uuid
 from collections.abc import Mapping, Sequence
 
-from dist_ckpt.commit.files import DRAFT_PREFIX, delete_drafts, leftover_drafts, publish_file
-from dist_ckpt.errors import CheckpointingException
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import (
+    DRAFT_PREFIX,
+    CheckpointingException,
+    Store,
+    delete_drafts,
+    leftover_drafts,
+    publish_file,
+)
 
 from .strategy import INDEX, SINGLE, SUFFIX
 
@@ -43,8 +48,7 @@ def begin(store: Store, names: Sequence[str]) -> None:
 
 def publish_index(store: Store, weight_map: Mapping[str, str], total_size: int) -> None:
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    text = json.dumps(index, indent=2).encode() + b"\n"
-    publish_file(store, INDEX, lambda file: file.write([text]), len(text))
+    publish_file(store, INDEX, json.dumps(index, indent=2).encode() + b"\n")
     store.delete_file(SINGLE)  # Until now, readers preferred it to the index.
 
 

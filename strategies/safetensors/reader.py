@@ -7,17 +7,23 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from dist_ckpt.errors import CheckpointCorruptError, parsing
-from dist_ckpt.geometry import Box
-from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.plugins.blobs import Blob, BlobReader
-from dist_ckpt.plugins.reading import ForeignReader, ReadJob
-from dist_ckpt.plugins.views import View
-from dist_ckpt.runtime import runtime
-from dist_ckpt.saving.local_state import CONTENT_METADATA
-from dist_ckpt.serialization.decoding import Decoder
-from dist_ckpt.serialization.limits import check_chunk, checked_shape
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import (
+    CONTENT_METADATA,
+    Blob,
+    BlobReader,
+    Box,
+    CheckpointCorruptError,
+    Decoder,
+    ForeignReader,
+    ReadJob,
+    Store,
+    TensorInfo,
+    View,
+    check_chunk,
+    checked_shape,
+    parsing,
+    runtime,
+)
 
 from ..foreign.weight_map import FileSet, open_files
 from .header import Entry, Header

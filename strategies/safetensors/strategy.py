@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import re
 
-from dist_ckpt.errors import CheckpointCorruptError
-from dist_ckpt.plugins.files import FileLoadStrategy
-from dist_ckpt.plugins.reading import ForeignReader
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import CheckpointCorruptError, FileLoadStrategy, ForeignReader, Store
 
 SUFFIX = ".safetensors"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from math import prod
+from collections.abc import Callable, Iterable, Mapping
+from math import inf, prod
 from typing import Any
 
-from dist_ckpt.memory import dtype_named
-from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.storage.store import Bytes, FileWriter
+from dist_ckpt.plugins.toolkit import (
+    Bytes,
+    FileWriter,
+    Store,
+    TensorInfo,
+    dtype_named,
+    publish_file,
+)
 
 from .header import ABOUT_THE_FILE, DTYPES, METADATA, PACKED
 
@@ -30,28 +35,53 @@ def can_hold_metadata(name: object, text: object) -> bool:
     return is_text and name not in ABOUT_THE_FILE
 
 
-def write_file(
-    file: FileWriter,
+def divide(sizes: Mapping[str, int], limit: int, enough: float = inf) -> list[list[str]]:
+    """The keys of each file. One ends before it would pass `limit`, or once it has `enough`."""
+    groups: list[list[str]] = [[]]
+    used = 0
+    for key, size in sizes.items():
+        if groups[-1] and (used + size > limit or used >= enough):
+            groups.append([])
+            used = 0
+        groups[-1].append(key)
+        used += size
+    return groups
+
+
+def publish_tensors(
+    store: Store,
+    name: str,
     tensors: Mapping[str, TensorInfo],
-    pieces: Iterable[Bytes],
+    pieces: Callable[[list[str]], Iterable[Bytes]],
     metadata: Mapping[str, str],
+    owner: str = "",
 ) -> None:
-    """`pieces` are the tensors' bytes in order. Each need last only until the next is taken."""
-    small = bytearray(encode_header(tensors, metadata))
-    for piece in pieces:
-        if len(small) + len(piece) < _BATCH_BYTES:
-            small += piece
-        else:
-            file.write([memoryview(small), piece])
-            small = bytearray()
-    file.write([memoryview(small)])
+    """`pieces` gives the bytes of keys in order. Each need last only until the next is taken."""
+    # Larger elements go first, so that every tensor is aligned without padding.
+    keys = sorted(tensors, key=lambda key: -dtype_named(tensors[key].dtype).itemsize)
+
+    def write(file: FileWriter) -> None:
+        small = bytearray(encode_header({key: tensors[key] for key in keys}, metadata))
+        for piece in pieces(keys):
+            if len(small) + len(piece) < _BATCH_BYTES:
+                small += piece
+            else:
+                file.write([memoryview(small), piece])
+                small = bytearray()
+        file.write([memoryview(small)])
+
+    publish_file(store, name, write, sum(map(_nbytes, tensors.values())), owner=owner)
+
+
+def _nbytes(info: TensorInfo) -> int:
+    return prod(info.shape) * dtype_named(info.dtype).itemsize
 
 
 def encode_header(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> bytes:
     entries: dict[str, Any] = {METADATA: {"format": "pt", **metadata}}
     end = 0
     for key, (dtype, shape) in tensors.items():
-        start, end = end, end + prod(shape) * dtype_named(dtype).itemsize
+        start, end = end, end + _nbytes(tensors[key])
         stated = (*shape[:-1], shape[-1] * 2) if _CODES[dtype] == PACKED else shape
         entries[key] = {"dtype": _CODES[dtype], "shape": stated, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()

@@ -28,7 +28,6 @@ from dist_ckpt.plugins.toolkit import (
     CheckpointingException,
     Extent,
     Layer,
-    MissingFileError,
     ReadJob,
     Shape,
     Slab,
@@ -40,6 +39,7 @@ from dist_ckpt.plugins.toolkit import (
     parsing,
     read_some,
     run_parallel,
+    size_of,
     skip,
     unpickle_skeleton,
 )
@@ -127,7 +127,9 @@ class ItemReader:
     def check_places(self, places: Iterable[tuple[str, FileSpan]]) -> None:
         places = list(places)
         new = {place.file: key for key, place in places if place.file not in self._file_sizes}
-        run_parallel(lambda pair: self._measure(*pair), list(new.items()), self._store.concurrency)
+        store = self._store
+        sizes = run_parallel(lambda own: size_of(store, *own), [*new.items()], store.concurrency)
+        self._file_sizes.update(zip(new, sizes, strict=True))
         for key, place in places:
             if place.offset + place.length > self._file_sizes[place.file]:
                 raise CheckpointCorruptError(f"{self.describe(key, place)} is truncated")
@@ -198,12 +200,6 @@ class ItemReader:
 
         found = run_parallel(reason, list(suspects.values()), self._store.concurrency)
         return {key: text for reasons in found for key, text in reasons.items()}
-
-    def _measure(self, file: str, key: str) -> None:
-        try:
-            self._file_sizes[file] = self._store.existing_size(file)
-        except MissingFileError as error:
-            raise CheckpointCorruptError(f"{error}; it holds {key!r}") from error
 
     def _in_safetensors(self, item: TensorItem) -> Values | None:
         """With `serialization_format=SAFETENSORS`, all tensors of a file point at its header."""

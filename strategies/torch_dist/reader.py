@@ -11,7 +11,6 @@ from dist_ckpt.plugins.toolkit import (
     CheckpointCorruptError,
     CheckpointReader,
     Extent,
-    MissingFileError,
     ReadJob,
     Slab,
     Store,
@@ -19,6 +18,7 @@ from dist_ckpt.plugins.toolkit import (
     parsing,
     run_parallel,
     runtime,
+    size_of,
 )
 
 from .index import Index, StoredItem, split_index
@@ -72,10 +72,7 @@ class IndexReader(CheckpointReader):
     def _check_file(self, extent: Extent) -> None:
         if extent.file in self._checked_files:
             return
-        try:
-            size = self._store.existing_size(extent.file)
-        except MissingFileError as error:
-            raise CheckpointCorruptError(f"{error}; it holds {extent.key!r}") from error
+        size = size_of(self._store, extent.file, extent.key)
         if size != (saved := self._index.file_sizes[extent.file]):
             raise CheckpointCorruptError(
                 f"{self._store.path(extent.file)} has {size} bytes, but {saved} were saved; "

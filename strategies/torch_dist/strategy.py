@@ -20,6 +20,7 @@ from dist_ckpt.plugins.toolkit import (
     SaveSummary,
     Store,
     WriteJob,
+    checked_int,
     run_parallel,
 )
 
@@ -71,7 +72,7 @@ class TorchDistSaveShardedStrategy(SaveShardedStrategy):
             raise CheckpointingException(f"{BACKEND} has only version {VERSION}, not {version!r}")
         super().__init__(backend, version)
         self.thread_count = _thread_count(thread_count)
-        self.per_thread_copy_ahead = _positive("per_thread_copy_ahead", per_thread_copy_ahead)
+        self.per_thread_copy_ahead = checked_int("per_thread_copy_ahead", per_thread_copy_ahead)
         self.separation_hint = separation_hint
         self.spread_replicas = spread_replicas
 
@@ -149,13 +150,7 @@ class TorchDistLoadShardedStrategy(LoadShardedStrategy):
 
 
 def _thread_count(value: int | None) -> int | None:
-    return None if value is None else _positive("thread_count", value)
-
-
-def _positive(name: str, value: int) -> int:
-    if not isinstance(value, int) or value < 1:
-        raise CheckpointingException(f"{name} must be a positive int, not {value!r}")
-    return value
+    return None if value is None else checked_int("thread_count", value)
 
 
 def item_table(summary: SaveSummary) -> ItemTable:

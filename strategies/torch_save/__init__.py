@@ -1,6 +1,6 @@
 """`torch.save` files: one, those of a Hugging Face index, or one for each rank."""
 
-from dist_ckpt.plugins.registry import StrategyAction, register_default_strategy
+from dist_ckpt.plugins.toolkit import StrategyAction, register_default_strategy
 
 from .strategy import TorchSaveLoadStrategy
 

@@ -8,17 +8,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from itertools import pairwise
 
-from dist_ckpt.errors import parsing
-from dist_ckpt.plugins.blobs import Blob
-from dist_ckpt.plugins.streams import DEFLATE, Layer
-from dist_ckpt.serialization.archive import HEADER_BYTES, PICKLE, Archive
-from dist_ckpt.serialization.decoding import unpickle_skeleton
-from dist_ckpt.serialization.limits import MAX_PICKLE_BYTES
-from dist_ckpt.serialization.references import StorageRef
-from dist_ckpt.storage.ranged import Extent, RangeReader, Slab
-from dist_ckpt.storage.store import Store, open_range
+from dist_ckpt.plugins.toolkit import (
+    DEFLATE,
+    HEADER_BYTES,
+    MAGIC,
+    MAX_PICKLE_BYTES,
+    PICKLE,
+    Archive,
+    Blob,
+    Extent,
+    Layer,
+    RangeReader,
+    Slab,
+    StorageRef,
+    Store,
+    open_range,
+    parsing,
+    unpickle_skeleton,
+)
 
-from .magic import LEGACY_MAGIC, ZIP_MAGIC, first_bytes
+from .magic import LEGACY_MAGIC, first_bytes
 
 _COUNT_BYTES = 8
 
@@ -62,7 +71,7 @@ class Container(ABC):
 
 def open_container(store: Store, name: str) -> Container:
     start = first_bytes(store, name)
-    if start.startswith(ZIP_MAGIC):
+    if start.startswith(MAGIC):
         return _Zip(store, name)
     if LEGACY_MAGIC in start:
         return _Legacy(store, name)

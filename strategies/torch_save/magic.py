@@ -1,8 +1,7 @@
 """The first bytes by which the two kinds of `torch.save` file are known. It needs no torch."""
 
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import Store
 
-ZIP_MAGIC = b"PK\3\4"
 # Before torch 1.6 a file began with this number, pickled.
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 

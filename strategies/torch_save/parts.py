@@ -10,14 +10,20 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
-from dist_ckpt.geometry import Box, Shape
-from dist_ckpt.memory import dtype_name
-from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.planning.placements import Cut, local_pieces
-from dist_ckpt.serialization.limits import check_chunk, checked_numbers, checked_shape
-from dist_ckpt.serialization.placeholder import Placeholder
-from dist_ckpt.serialization.references import TensorRef
-from dist_ckpt.storage.fields import check_fields
+from dist_ckpt.plugins.toolkit import (
+    Box,
+    Cut,
+    Placeholder,
+    Shape,
+    TensorInfo,
+    TensorRef,
+    check_chunk,
+    check_fields,
+    checked_numbers,
+    checked_shape,
+    dtype_name,
+    local_pieces,
+)
 
 from ..foreign.pickled_tensors import attributes, describe_tensor, wrapper_class
 

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dist_ckpt.errors import CheckpointNotFoundError, abridge
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import CheckpointNotFoundError, Store, abridge
 
 EXTRA_STATE = "extra_state"
 

@@ -6,13 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dist_ckpt.errors import CheckpointCorruptError, CheckpointingException, abridge, parsing
-from dist_ckpt.geometry import Box, find_cover_fault
-from dist_ckpt.plugins.blobs import BlobReader
-from dist_ckpt.serialization.decoding import Decoder
-from dist_ckpt.serialization.fingerprint import fingerprints_by_key
-from dist_ckpt.serialization.nesting import Path
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import (
+    BlobReader,
+    Box,
+    CheckpointCorruptError,
+    CheckpointingException,
+    Decoder,
+    Path,
+    Store,
+    abridge,
+    find_cover_fault,
+    fingerprints_by_key,
+    parsing,
+)
 
 from ..foreign.weight_map import open_files
 from .parts import Held

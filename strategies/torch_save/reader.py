@@ -7,15 +7,19 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from dist_ckpt.geometry import Box, find_cover_fault
-from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.plugins.blobs import BlobReader
-from dist_ckpt.plugins.reading import ForeignReader, ReadJob
-from dist_ckpt.plugins.views import View
-from dist_ckpt.serialization.decoding import Decoder
-from dist_ckpt.serialization.nesting import Path
-from dist_ckpt.serialization.references import TensorRef
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import (
+    BlobReader,
+    Box,
+    Decoder,
+    ForeignReader,
+    Path,
+    ReadJob,
+    Store,
+    TensorInfo,
+    TensorRef,
+    View,
+    find_cover_fault,
+)
 
 from ..foreign.weight_map import FileSet
 from .parts import PLAIN, Held

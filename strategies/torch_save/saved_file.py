@@ -9,25 +9,28 @@ from typing import Any
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from dist_ckpt.errors import CheckpointingException, parsing
-from dist_ckpt.loading.fill import DEFAULT_MEMORY_BUDGET
-from dist_ckpt.memory import allocate
-from dist_ckpt.plugins.blobs import BlobReader
-from dist_ckpt.plugins.reading import ReadJob
-from dist_ckpt.serialization.allowlist import SUBCLASS_BUILDER
-from dist_ckpt.serialization.decoding import Decoder, unpickle, unpickle_skeleton
-from dist_ckpt.serialization.limits import MAX_INFLATED_BYTES
-from dist_ckpt.serialization.nesting import (
+from dist_ckpt.plugins.toolkit import (
+    DEFAULT_MEMORY_BUDGET,
+    MAX_INFLATED_BYTES,
+    SUBCLASS_BUILDER,
+    BlobReader,
+    CheckpointingException,
+    Decoder,
     Path,
+    Placeholder,
+    ReadJob,
+    Store,
+    TensorRef,
+    allocate,
     as_dict,
     find_values,
+    parsing,
     placeholders_within,
     storages_within,
+    unpickle,
+    unpickle_skeleton,
     without_tensors,
 )
-from dist_ckpt.serialization.placeholder import Placeholder
-from dist_ckpt.serialization.references import TensorRef
-from dist_ckpt.storage.store import Store
 
 from ..foreign.pickled_tensors import describe_module, describe_tensor, wrapper_class
 from .containers import open_container

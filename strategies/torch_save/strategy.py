@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dist_ckpt.plugins.files import FileLoadStrategy
-from dist_ckpt.plugins.reading import ForeignReader
-from dist_ckpt.storage.store import Store
+from dist_ckpt.plugins.toolkit import MAGIC, FileLoadStrategy, ForeignReader, Store
 
-from .magic import LEGACY_MAGIC, ZIP_MAGIC, first_bytes
+from .magic import LEGACY_MAGIC, first_bytes
 from .rank_files import find_sets, holds_model
 
 
@@ -26,7 +24,7 @@ class TorchSaveLoadStrategy(FileLoadStrategy):
         start = first_bytes(store, name)
         if name.endswith(".distcp"):  # Many archives in a row, which would pass for the last one.
             return False
-        return start.startswith(ZIP_MAGIC) or LEGACY_MAGIC in start
+        return start.startswith(MAGIC) or LEGACY_MAGIC in start
 
     def spans_folder(self, store: Store, names: Sequence[str]) -> bool:
         return holds_model(store, names)

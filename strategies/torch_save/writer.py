@@ -12,15 +12,20 @@ from typing import Any
 
 import torch
 
-from dist_ckpt.compat import rebuild_tensor_v2, rebuild_tensor_v3
-from dist_ckpt.errors import CheckpointLayoutError
-from dist_ckpt.geometry import Shape, row_major_strides
-from dist_ckpt.serialization.allowlist import STORAGE_TYPES
-from dist_ckpt.serialization.archive import PICKLE
-from dist_ckpt.serialization.decoding import unpickle_skeleton
-from dist_ckpt.serialization.encoding import _RestoringPickler
-from dist_ckpt.serialization.packing import Members, Source
-from dist_ckpt.storage.store import Bytes
+from dist_ckpt.plugins.toolkit import (
+    PICKLE,
+    STORAGE_TYPES,
+    Bytes,
+    CheckpointLayoutError,
+    Members,
+    RestoringPickler,
+    Shape,
+    Source,
+    rebuild_tensor_v2,
+    rebuild_tensor_v3,
+    row_major_strides,
+    unpickle_skeleton,
+)
 
 from .saved_file import tensors_by_key
 
@@ -74,7 +79,7 @@ def archive_members(state: Any, deferred: Sequence[Deferred]) -> Members:
     return {PICKLE: pickled, **{f"data/{n}": own for n, own in enumerate(data)}}
 
 
-class _PortablePickler(_RestoringPickler):
+class _PortablePickler(RestoringPickler):
     def __init__(self, file: io.BytesIO, deferred: Sequence[Deferred]) -> None:
         super().__init__(file, protocol=2)
         self.storages = {}

@@ -25,12 +25,13 @@ from dist_ckpt.plugins.toolkit import (
     open_range,
     parsing,
     run_parallel,
+    size_of,
 )
 
 from .arrays import library
 from .index import LARGEST_CHUNK_BYTES
 from .megatron_files import ZARRAY, Listing, OldArray
-from .reader import ChunkReads, cells, reads_by_chunk, size_of
+from .reader import ChunkReads, cells, reads_by_chunk
 
 
 class MegatronZarrReader(ForeignReader):

@@ -12,7 +12,6 @@ from dist_ckpt.plugins.toolkit import (
     CheckpointCorruptError,
     CheckpointReader,
     Extent,
-    MissingFileError,
     ObjectRead,
     RangeReader,
     ReadJob,
@@ -23,6 +22,7 @@ from dist_ckpt.plugins.toolkit import (
     flat_span,
     parsing,
     run_parallel,
+    size_of,
 )
 
 from .arrays import CRC32C_BYTES, DOCUMENT, GROUP, Array
@@ -44,13 +44,6 @@ def reads_by_chunk(reads: Iterable[TensorRead], grids: Mapping[str, Grid]) -> li
         read.chunk = Box(read.chunk.offsets, grids[read.key].chunk)
         grouped[read.key, read.chunk_index].append(read)
     return [(key, number, group) for (key, number), group in grouped.items()]
-
-
-def size_of(store: Store, name: str, key: str) -> int:
-    try:
-        return store.existing_size(name)
-    except MissingFileError as error:
-        raise CheckpointCorruptError(f"{error}; it holds {key!r}") from error
 
 
 class ZarrReader(CheckpointReader):

@@ -158,7 +158,13 @@ def test_any_order_in_memory_is_filled_and_autograd_is_told(
 def test_a_state_dict_of_another_precision_is_filled_too(path):
     saved, fresh = torch.nn.Linear(3, 4), torch.nn.Linear(3, 4, dtype=torch.bfloat16)
     dist_ckpt.save({"model": saved.state_dict(), "best": torch.tensor(0.5)}, path)
-    loaded = dist_ckpt.load({"model": fresh.state_dict(), "best": (best := torch.tensor(7))}, path)
+    request = {"model": fresh.state_dict(), "best": (best := torch.tensor(7))}
+    with pytest.warns(dist_ckpt.CheckpointWarning, match="'model.weight' .float32 to bf") as caught:
+        loaded = dist_ckpt.load(request, path)
+    assert len(caught) == 1
     assert torch.equal(fresh.weight, saved.weight.bfloat16())
     assert torch.equal(loaded["model"]["weight"], saved.weight)
     assert (loaded["best"].item(), best.item()) == (0.5, 7)
+    wider = torch.nn.Linear(3, 4, dtype=torch.float64)
+    dist_ckpt.load({"model": wider.state_dict()}, path)  # Nothing is lost, so there is no warning.
+    assert torch.equal(wider.weight, saved.weight.double())

@@ -25,7 +25,9 @@ def imports_of(file):
             yield from ((module, alias.name) for alias in node.names)
 
 
-@pytest.mark.parametrize("strategy", ["torch_dist", "zarr", "fsspec"])
+@pytest.mark.parametrize(
+    "strategy", sorted(own.parent.name for own in STRATEGIES.glob("*/__init__.py"))
+)
 def test_a_strategy_imports_only_the_toolkit_from_the_core(strategy):
     used = {
         (module, name)
@@ -41,6 +43,7 @@ def test_a_strategy_imports_only_the_toolkit_from_the_core(strategy):
 def test_the_toolkit_and_the_writers_need_no_torch():
     program = (
         "import sys, dist_ckpt.plugins.toolkit, dist_ckpt.strategies.fsspec,"
+        "dist_ckpt.strategies.safetensors, dist_ckpt.strategies.torch_save,"
         "dist_ckpt.strategies.zarr; sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

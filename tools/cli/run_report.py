@@ -7,7 +7,7 @@ from typing import Any
 
 from ..ops.gathering import Gathering
 from ..ops.runs import Finding, SavedStep, StepVerification
-from ..ops.wording import counted, format_size, some_of
+from ..ops.wording import abridge, counted, format_size
 from .display import problem_lines, show, show_json, show_verification, table
 
 
@@ -57,7 +57,7 @@ def show_pruning(
         show_json({"dry_run": dry_run, **lists})
         return
     summary = f"{'Would delete' if dry_run else 'Deleted'} {counted(len(deleted), 'step')}"
-    staying = some_of([saved.step for saved in kept], 20)
+    staying = abridge([saved.step for saved in kept], 20)
     show([*(_step_table(deleted) if deleted else ()), f"{summary}, keeping {staying}"])
 
 

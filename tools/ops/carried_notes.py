@@ -12,7 +12,7 @@ from dist_ckpt.state.notes import BY_TENSOR, SHARD_MARK, STAGES, SUBCLASSES, TIE
 
 from .selection import Filter
 from .source import Source
-from .wording import some_of
+from .wording import abridge
 
 _SEPARATOR = re.compile(f"[.{SHARD_MARK}]")
 
@@ -80,12 +80,12 @@ class CarriedNotes:
                 alias for alias, key in self._notes.get(TIES, {}).items() if key not in names
             ],
         }
-        return [f"{what}: {some_of(keys)}" for what, keys in lost.items() if keys]
+        return [f"{what}: {abridge(keys)}" for what, keys in lost.items() if keys]
 
     def ties_lost(self, names: Mapping[str, str]) -> list[str]:
         """For a target that has no place for notes."""
         ties = [f"{name} (= {key})" for name, key in self.renamed(names).get(TIES, {}).items()]
-        return [f"The output lacks the tied names {some_of(ties)}"] if ties else []
+        return [f"The output lacks the tied names {abridge(ties)}"] if ties else []
 
     def _parted(self, names: Mapping[str, str]) -> dict[str, None]:
         """The subclasses that would not find all their inner tensors."""

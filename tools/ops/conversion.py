@@ -23,7 +23,7 @@ from .sharded_output import FORMATS as SHARDED_FORMATS
 from .sharded_output import write_sharded
 from .source import DEFAULT_MEMORY, Progress, Size, Source, piece_size, size_argument
 from .torch_output import write_torch
-from .wording import counted, some_of
+from .wording import abridge, counted
 
 FORMATS = (*SHARDED_FORMATS, "safetensors", "torch")
 _BY_SUFFIX = {".safetensors": "safetensors", ".zarr": "zarr"} | dict.fromkeys(
@@ -113,7 +113,7 @@ def _refuse_empty(contents: ConversionPlan, target: str) -> None:
         cause = f"the filters leave no tensor of {source.path}"
     else:
         cause = f"{source.path} holds no tensor under a key"
-    way_out = f"; --to torch keeps its other values, {some_of(rest, 3)}" if rest else ""
+    way_out = f"; --to torch keeps its other values, {abridge(rest, 3)}" if rest else ""
     raise CheckpointingException(f"The result would be empty: {cause}{way_out}")
 
 

@@ -18,7 +18,7 @@ from .nested_paths import put, renamed_path, replaced
 from .selection import Filter, array_key, new_names
 from .sidecars import SidecarFiles, files_beside
 from .source import Meter, Piece, Source, is_numeric
-from .wording import counted, some_of
+from .wording import abridge, counted
 
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -116,7 +116,7 @@ class ConversionPlan:
     def records_lost(self) -> list[str]:
         """For a target that has no place for metrics and notes."""
         metrics = self.source.metrics
-        lost = [f"The metrics: {some_of(metrics)}"] if metrics else []
+        lost = [f"The metrics: {abridge(metrics)}"] if metrics else []
         return lost + self.notes.lost(self.names, carried=False)
 
     def nesting_lost(self, keys: Iterable[str]) -> list[str]:
@@ -155,10 +155,10 @@ class ConversionPlan:
         notes = [f"Cast {counted(changed, 'floating-point tensor')} to {name}"]
         if kept := self.notes.inner.keys() & self.dtypes.keys():
             notes.append(
-                f"The inner tensors of subclasses keep their dtypes: {some_of(sorted(kept), 3)}"
+                f"The inner tensors of subclasses keep their dtypes: {abridge(sorted(kept), 3)}"
             )
         if keys:
-            notes.append(f"Values beyond the range of {name} were lost in {some_of(keys)}")
+            notes.append(f"Values beyond the range of {name} were lost in {abridge(keys)}")
         return notes
 
 
@@ -166,7 +166,7 @@ def _refuse(unsupported: Mapping[str, str], path: str) -> None:
     if unsupported:
         first = next(iter(unsupported))
         raise CheckpointingException(
-            f"{path} holds unsupported values: {some_of(list(map(repr, unsupported)))}. As for "
+            f"{path} holds unsupported values: {abridge(list(map(repr, unsupported)))}. As for "
             f"{first!r}, {unsupported[first]}. `convert --exclude` writes the rest without them"
         )
 

@@ -19,7 +19,7 @@ from dist_ckpt.commit.record import is_save_folder
 from dist_ckpt.storage.location import Location, Storage
 
 from .source import Size, Source, memory_limit
-from .wording import some_of
+from .wording import abridge
 
 # Each upload under way holds a copy of its part, which is 8 MB or more.
 _MEMORY_PER_UPLOAD = 32 << 20
@@ -89,7 +89,7 @@ class Destination:
                 raise CheckpointExistsError(f"{self.path} is a file; give the name of a folder")
             held = [n for n in self.store.list() if n not in leftovers and not is_save_folder(n)]
         if held and not self.overwrite:
-            holding = "" if self.file else f" and holds {some_of(held, 3)}"
+            holding = "" if self.file else f" and holds {abridge(held, 3)}"
             raise CheckpointExistsError(
                 f"{self.path} exists{holding}; pass --overwrite, or choose another place"
             )

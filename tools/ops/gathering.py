@@ -24,7 +24,7 @@ from dist_ckpt.storage.store import FileWriter, Store, read_pieces
 
 from .source import Meter, Progress
 from .verification import verify
-from .wording import message_of, some_of
+from .wording import abridge, message_of
 
 _TOP_FILES = (COMMON_PT, DCP_METADATA, MEGATRON_JSON)  # In the order in which they may appear.
 _WITH_ROOT = re.compile(r"/run-[0-9a-f]{16}-[0-9a-f]{8}/?$")
@@ -51,7 +51,7 @@ def gather(
     hosts, target = _run_folders(list(map(storage.open, folders)), run), storage.open(destination)
     if held := target.list():
         raise CheckpointExistsError(
-            f"{target.path()} exists and holds {some_of(held, 3)}; choose another place"
+            f"{target.path()} exists and holds {abridge(held, 3)}; choose another place"
         )
     rollbacks = max(
         (own.rollbacks for own in map(read_identity, hosts) if own), key=len, default=()
@@ -81,7 +81,7 @@ def gather(
         return Gathering(target.path(), save.step, nbytes, notes)
     if notes:
         raise CheckpointCorruptError(f"No step is whole in these folders. {' '.join(notes)}")
-    held_steps = some_of(sorted({save.step for save in saves})) or "none"
+    held_steps = abridge(sorted({save.step for save in saves})) or "none"
     raise CheckpointNotFoundError(f"These folders hold no such step; they have {held_steps}")
 
 
@@ -101,10 +101,10 @@ def _run_folders(folders: Sequence[Store], run: str | None) -> list[Store]:
         return direct  # Renamed when they were copied here.
     names = [name for name in found if run is None or name in (run, f"run-{run}")]
     if len(names) > 1:
-        raise CheckpointingException(f"These folders hold {some_of(names)}; choose one with --run")
+        raise CheckpointingException(f"These folders hold {abridge(names)}; choose one with --run")
     if not names:
         raise CheckpointNotFoundError(
-            f"These folders hold no such run of a local tier; they have {some_of(found) or 'none'}"
+            f"These folders hold no such run of a local tier; they have {abridge(found) or 'none'}"
         )
     return found[names[0]]
 

@@ -23,7 +23,7 @@ from .selection import Filter
 from .sharded_output import FORMATS, check_destination, write_sharded
 from .source import DEFAULT_MEMORY, Progress, Size, Source, piece_size
 from .target_layout import Layout, parse_layout, read_layout
-from .wording import counted, some_of
+from .wording import abridge, counted
 
 MAX_CHUNKS = 10_000_000
 
@@ -140,12 +140,12 @@ def reshard(
 
     if whole := [key for key, cuts in plan.items() if not any(cuts.names)]:
         notes.append(
-            f"Every rank reads all of {counted(len(whole), 'tensor')}: {some_of(whole, 3)}"
+            f"Every rank reads all of {counted(len(whole), 'tensor')}: {abridge(whole, 3)}"
         )
     if plain := contents.source.plain:
-        notes.append(f"Plain tensors stay whole, in the common state: {some_of(plain, 3)}")
+        notes.append(f"Plain tensors stay whole, in the common state: {abridge(plain, 3)}")
     if uneven := [key for key, cuts in plan.items() if cuts in irregular]:
-        notes.append(f"Cut unevenly, as torch.chunk does: {some_of(uneven, 3)}")
+        notes.append(f"Cut unevenly, as torch.chunk does: {abridge(uneven, 3)}")
     rank_bytes = _rank_bytes(wanted.sizes, plan, contents.source)
     return Resharding(path, wanted.sizes, rank_bytes, len(plan), chunks, left_out, notes)
 

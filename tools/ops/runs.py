@@ -22,7 +22,7 @@ from dist_ckpt.training.steps import SavedStep as SavedStep
 
 from .source import Size, piece_size
 from .verification import Verification, verify
-from .wording import message_of, some_of
+from .wording import abridge, message_of
 
 
 class StepVerification(NamedTuple):
@@ -42,7 +42,7 @@ class Run:
             others = folder.other_checkpoints()
             raise CheckpointNotFoundError(
                 f"{self._path()} holds no step-<n> folders of a CheckpointManager"
-                + (f"; use inspect for {some_of(others, 3)}" if others else "")
+                + (f"; use inspect for {abridge(others, 3)}" if others else "")
             )
 
     def list_steps(self) -> tuple[list[Finding], int | None]:
@@ -76,7 +76,7 @@ class Run:
         if retention.best_metric not in (None, *metrics):
             raise CheckpointingException(
                 f"No checkpoint has the metric {retention.best_metric!r}, so none would be kept as "
-                f"the best; they have {some_of(metrics) or 'no metrics'}"
+                f"the best; they have {abridge(metrics) or 'no metrics'}"
             )
         pruner = Pruner(self._steps, retention, self._damage if read_bytes else lambda _: "")
         deleted = pruner.prune(dry_run=dry_run)
@@ -91,7 +91,7 @@ class Run:
 
     def _damage(self, step: int) -> str:
         found = self._verify(step)
-        return "It is gone" if found is None else some_of(found.problems, 1)
+        return "It is gone" if found is None else abridge(found.problems, 1)
 
     def _verify(self, step: int, **options: Any) -> Verification | None:
         try:

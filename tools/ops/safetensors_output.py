@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from itertools import starmap
 
 from dist_ckpt import CheckpointLayoutError
-from dist_ckpt.commit.files import clean_up, publish_file
+from dist_ckpt.commit.files import clean_up
 from dist_ckpt.memory import dtype_name
 from dist_ckpt.planning.layout import TensorInfo
-from dist_ckpt.saving.local_state import CONTENT_METADATA
 from dist_ckpt.serialization.limits import MAX_JSON_BYTES
+from dist_ckpt.state.notes import CONTENT_METADATA
 
 # In a checkout, mypy knows that package only as `strategies`.
 from dist_ckpt.strategies.safetensors import model_folder, writer  # type: ignore[import-not-found]
@@ -21,7 +21,7 @@ from .destination import Destination
 from .ranks import ToolCall, own_share
 from .selection import array_key
 from .source import Meter, Progress
-from .wording import format_size, some_of
+from .wording import abridge, format_size
 
 
 def write_safetensors(
@@ -35,7 +35,8 @@ def write_safetensors(
     metadata = _metadata(contents)
     infos = _storable(contents, metadata)
     store, only_file, source = destination.store, destination.file, contents.source
-    groups = [contents.keys] if only_file else _group(contents, shard_bytes)
+    sizes = {key: contents.nbytes(key) for key in contents.keys}
+    groups = [contents.keys] if only_file else writer.divide(sizes, shard_bytes)
     sidecars = contents.sidecars
 
     def begin() -> list[str]:
@@ -53,16 +54,14 @@ def write_safetensors(
     def write() -> None:
         own = own_share(call, files, lambda file: contents.nbytes(*file[1]))
         meter = Meter(progress, sum(contents.nbytes(*keys) for _, keys in own))
+        key_of = {contents.names[key]: key for key in contents.keys}
+
+        def pieces(names: list[str]) -> Iterator[memoryview]:
+            return contents.stream([key_of[name] for name in names], meter)
+
         for name, keys in own:
-            # Larger elements go first, so that every tensor is aligned without padding.
-            ordered = sorted(keys, key=lambda key: -contents.dtypes[key].itemsize)
-            fill = partial(
-                writer.write_file,
-                tensors={contents.names[key]: infos[key] for key in ordered},
-                pieces=contents.stream(ordered, meter),
-                metadata=metadata,
-            )
-            publish_file(store, name, fill, contents.nbytes(*keys), owner=only_file)
+            tensors = {contents.names[key]: infos[key] for key in keys}
+            writer.publish_tensors(store, name, tensors, pieces, metadata, only_file)
 
     def publish() -> None:
         sidecars.publish()
@@ -87,7 +86,7 @@ def _storable(contents: ConversionPlan, metadata: dict[str, str]) -> dict[str, T
     ]
     if refused:
         raise CheckpointLayoutError(
-            f"safetensors cannot hold {some_of(refused)}; use --exclude, or another format"
+            f"safetensors cannot hold {abridge(refused)}; use --exclude, or another format"
         )
     # An index of several files is no longer than the header of one.
     named = {contents.names[key]: info for key, info in infos.items()}
@@ -97,18 +96,6 @@ def _storable(contents: ConversionPlan, metadata: dict[str, str]) -> dict[str, T
             f"longest of which begins {max(named, key=len)[:60]!r}; use another format"
         )
     return infos
-
-
-def _group(contents: ConversionPlan, shard_bytes: int) -> list[list[str]]:
-    groups: list[list[str]] = [[]]
-    used = 0
-    for key in contents.keys:
-        if groups[-1] and used + contents.nbytes(key) > shard_bytes:
-            groups.append([])
-            used = 0
-        groups[-1].append(key)
-        used += contents.nbytes(key)
-    return groups
 
 
 def _metadata(contents: ConversionPlan) -> dict[str, str]:
@@ -122,8 +109,8 @@ def _left_out(contents: ConversionPlan, metadata: dict[str, str]) -> list[str]:
     common = [key for key in contents.common if not (metadata and key == CONTENT_METADATA)]
     objects = dict.fromkeys(map(array_key, contents.object_keys))
     return [
-        *([f"The common state: {some_of(common)}"] if common else []),
-        *([f"The objects: {some_of(objects)}"] if objects else []),
+        *([f"The common state: {abridge(common)}"] if common else []),
+        *([f"The objects: {abridge(objects)}"] if objects else []),
         *contents.nesting_lost(contents.keys),
         *contents.records_lost(),
     ]

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from dist_ckpt import CheckpointLayoutError, ShardedObject
+from dist_ckpt.errors import text_of
 from dist_ckpt.state.notes import SHARD_MARK
 
-from .wording import nearest, text_of
+from .wording import nearest
 
 Patterns = str | Sequence[str]
 

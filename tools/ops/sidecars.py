@@ -11,13 +11,13 @@ from functools import partial
 import torch
 
 from dist_ckpt import CheckpointCorruptError
-from dist_ckpt.commit.files import delete_drafts, draft_file
+from dist_ckpt.commit.files import Content, delete_drafts, draft_file
 from dist_ckpt.commit.record import COMMON_PT, MEGATRON_JSON, is_save_folder
 from dist_ckpt.memory import dtype_name
-from dist_ckpt.storage.store import FileWriter, Store
+from dist_ckpt.storage.store import Store, copy_into
 
 from .source import Source
-from .wording import some_of
+from .wording import abridge
 
 CONFIG = "config.json"
 _CONFIGS = {CONFIG, "adapter_config.json"}
@@ -58,12 +58,10 @@ def files_beside(source: Source, dtype: torch.dtype | None) -> SidecarFiles:
     if folder:
         beside += [folder + name for name in held if name not in names]
     others = [] if is_file else [name for name in beside if name not in (*names, *bookkeeping)]
-    return SidecarFiles(store, folder, names, others, source.piece_bytes, dtype)
+    return SidecarFiles(store, folder, names, others, dtype)
 
 
-def config_and_tokenizer(
-    store: Store, folder: str, piece_bytes: int, dtype: torch.dtype | None
-) -> SidecarFiles:
+def config_and_tokenizer(store: Store, folder: str, dtype: torch.dtype | None) -> SidecarFiles:
     """Of another model's folder, only what also describes these weights travels."""
     held = store.list(folder.rstrip("/"))
     held = [name for name in held if _is_visible(name) and not _WEIGHTS.fullmatch(name)]
@@ -71,7 +69,7 @@ def config_and_tokenizer(
     names = [name for name in known if store.size(folder + name) is not None]
     others = [name for name in held if name not in names]
     label = f"Files in {store.path(folder.rstrip('/'))}"
-    return SidecarFiles(store, folder, names, others, piece_bytes, dtype, label)
+    return SidecarFiles(store, folder, names, others, dtype, label)
 
 
 def _is_visible(name: str) -> bool:
@@ -87,39 +85,31 @@ class SidecarFiles:
         folder: str,
         names: list[str],
         others: list[str],
-        piece_bytes: int,
         dtype: torch.dtype | None,
         label: str = "Files beside the checkpoint",
     ) -> None:
         self.names, self.others = names, others
         self._store, self._folder, self._label = store, folder, label
-        self._piece_bytes = piece_bytes
         self._dtype = dtype if dtype in MODEL_DTYPES else None
         self._drafts: list[Callable[[], None]] = []
 
     def left_out(self, *, travel: bool) -> list[str]:
         names = self.others if travel else self.names + self.others
-        return [f"{self._label}: {some_of(names)}"] if names else []
+        return [f"{self._label}: {abridge(names)}"] if names else []
 
     def draft(self, store: Store, stack: ExitStack) -> None:
         """Copy the files now, so that little can fail once the weights are replaced."""
         delete_drafts(store)
         for name in self.names:
             size = self._store.existing_size(self._folder + name)
-            draft = draft_file(store, name, partial(self._copy, name, size), size)
-            self._drafts.append(stack.enter_context(draft))
+            content: Content = partial(copy_into, self._store, self._folder + name)
+            if name == CONFIG and self._dtype is not None and size <= LARGEST_CONFIG:
+                content = self._config_with(self._dtype)
+            self._drafts.append(stack.enter_context(draft_file(store, name, content, size)))
 
     def publish(self) -> None:
         for publish in self._drafts:
             publish()
-
-    def _copy(self, name: str, size: int, file: FileWriter) -> None:
-        if name == CONFIG and self._dtype is not None and size <= LARGEST_CONFIG:
-            file.write([self._config_with(self._dtype)])
-            return
-        for offset in range(0, size, self._piece_bytes):
-            length = min(self._piece_bytes, size - offset)
-            file.write([self._store.read_bytes(self._folder + name, offset, length)])
 
     def _config_with(self, dtype: torch.dtype) -> bytes:
         """transformers casts the weights to the dtype that the config names."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from dist_ckpt import (
     ShardedTensor,
     open_checkpoint,
 )
+from dist_ckpt.concurrency import Task
 from dist_ckpt.memory import can_cast, find_dtype
 from dist_ckpt.memory import dtype_name as dtype_name
 from dist_ckpt.state.kinds import key_of
@@ -28,7 +28,7 @@ from dist_ckpt.state.notes import Notes
 from dist_ckpt.storage.location import Storage
 
 from .simplifier import check_nesting
-from .wording import format_size, parse_size, some_of
+from .wording import abridge, format_size, parse_size
 
 Size = int | str
 Progress = Callable[[int, int], object] | None  # Is given the bytes done, and the bytes in all.
@@ -144,7 +144,7 @@ class Source:
         """Also keeps an absurd shape from being taken for work to do."""
         faults = self.checkpoint.cover_faults()
         if faulty := [f"{key!r} has {faults[key]}" for key in keys if key in faults]:
-            raise CheckpointCorruptError(f"{self.path} is incomplete: {some_of(faulty, 3)}")
+            raise CheckpointCorruptError(f"{self.path} is incomplete: {abridge(faulty, 3)}")
 
     def split(self, piece: Piece, itemsize: int = 0) -> Iterator[Piece]:
         """Parts in row-major order, which also fit as elements of `itemsize` bytes."""
@@ -194,15 +194,12 @@ class Source:
         """Each piece with its values, which last until the next is taken. It reads ahead."""
         buffers = [self.new_buffer(), self.new_buffer()]
         ready: Iterable[tuple[Piece, torch.Tensor]] = ()
-        pool = ThreadPoolExecutor(1)
-        try:
-            for number, batch in enumerate(self.batches(pieces)):
-                reading = pool.submit(self.read, batch, buffers[number % 2])
-                yield from ready
-                ready = zip(batch, reading.result(), strict=True)
+        for number, batch in enumerate(self.batches(pieces)):
+            reading = Task(partial(self.read, batch, buffers[number % 2]))
+            reading.start()
             yield from ready
-        finally:
-            pool.shutdown(wait=False)  # An interrupt must not wait for storage that stalls.
+            ready = zip(batch, reading.result(), strict=True)
+        yield from ready
 
     def read_common(self, *, whole: bool = False) -> dict[Any, Any]:
         """Only with `whole` does it hold the plain tensors."""

@@ -14,7 +14,7 @@ from dist_ckpt.storage.location import Location, Storage
 
 from .selection import capture
 from .toml_files import folded, read_toml
-from .wording import nearest, some_of
+from .wording import abridge, nearest
 
 MAX_RANKS = 1 << 20
 _MAX_NAMES = 16
@@ -103,7 +103,7 @@ def _rules(
             continue
         axes = folded(entry, repr(pattern))
         for unknown in axes.keys() - set(sizes):
-            raise ValueError(f"{pattern!r} uses {unknown!r}, but [parallel] has {some_of(sizes)}")
+            raise ValueError(f"{pattern!r} uses {unknown!r}, but [parallel] has {abridge(sizes)}")
         yield Rule(
             pattern,
             {n: _integer(axis, f"{n} of {pattern!r}", -sys.maxsize) for n, axis in axes.items()},

@@ -18,7 +18,7 @@ from .destination import Destination
 from .nested_paths import put
 from .simplifier import Simplifier
 from .source import Meter, Progress
-from .wording import some_of
+from .wording import abridge
 
 
 def write_torch(
@@ -39,7 +39,7 @@ def write_torch(
         by_type[kind].append(name)
     lost = contents.records_lost() + contents.sidecars.left_out(travel=False)
     return [
-        f"The type {kind}, which torch.load refuses; stored as plain data at {some_of(names, 3)}"
+        f"The type {kind}, which torch.load refuses; stored as plain data at {abridge(names, 3)}"
         for kind, names in by_type.items()
     ] + lost
 

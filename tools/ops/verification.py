@@ -17,7 +17,7 @@ from dist_ckpt.storage.location import Location, Storage, StorageOptions
 
 from .ranks import ToolCall, call_on, own_share
 from .source import DEFAULT_MEMORY, Meter, Piece, Progress, Size, Source, is_numeric, piece_size
-from .wording import counted, message_of, some_of
+from .wording import abridge, counted, message_of
 
 Item = TypeVar("Item")
 
@@ -79,7 +79,7 @@ def verify(
     problems += [f"{key!r} holds {counted(n, 'NaN or Inf value')}" for key, n in counts.items()]
     unchecked = shares[0].unchecked
     if finite and (opaque := [key for key, d in source.dtypes.items() if not is_numeric(d)]):
-        unchecked.append(f"NaN and Inf in the packed dtypes of {some_of(opaque)}")
+        unchecked.append(f"NaN and Inf in the packed dtypes of {abridge(opaque)}")
     nbytes = sum(map(source.tensor_bytes, source.shapes))
     objects = len(source.checkpoint.object_keys)
     return Verification(

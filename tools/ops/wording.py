@@ -7,6 +7,8 @@ from collections.abc import Collection
 from difflib import get_close_matches
 from itertools import islice
 
+from dist_ckpt.errors import abridge as abridge
+
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -31,25 +33,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def text_of(key: object) -> str:
-    """`str`, which by itself refuses whatever holds an int of over 4,300 digits."""
-    try:
-        return str(key)
-    except ValueError:
-        return hex(key) if isinstance(key, int) else f"<{type(key).__name__}>"
-
-
-def some_of(items: Collection[object], limit: int = 8) -> str:
-    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(map(text_of, islice(items, limit))) + rest
-
-
 def nearest(name: str, names: Collection[str]) -> str:
     """The end of a message about a name that is not among `names`."""
     close = get_close_matches(name, list(islice(names, 20_000)), n=3, cutoff=0.3)
     if close:
-        return f"; the nearest are {some_of(close)}"
-    return f"; there are {some_of(names, 3)}" if names else ""
+        return f"; the nearest are {abridge(close)}"
+    return f"; there are {abridge(names, 3)}" if names else ""
 
 
 def message_of(error: Exception) -> str:

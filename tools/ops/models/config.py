@@ -10,7 +10,7 @@ from dist_ckpt import CheckpointLayoutError
 from dist_ckpt.storage.store import Store
 
 from ..sidecars import LARGEST_CONFIG
-from ..wording import some_of
+from ..wording import abridge
 from .families import Family
 from .formulas import Formula
 
@@ -23,7 +23,7 @@ class Config:
         if not isinstance(kind, str) or kind.lower() not in families:
             raise CheckpointLayoutError(
                 f"{self.path} has the model_type {kind!r}, and there are rules only for "
-                f"{some_of(families)}; --rules adds a family"
+                f"{abridge(families)}; --rules adds a family"
             )
         if fields.get("quantization_config"):
             raise CheckpointLayoutError(

@@ -11,7 +11,7 @@ from dist_ckpt import CheckpointLayoutError
 from dist_ckpt.storage.location import Location, Storage
 
 from ..toml_files import folded, parse_toml, read_toml
-from ..wording import nearest, some_of
+from ..wording import abridge, nearest
 from .formulas import Formula
 
 # What each index in a name counts up to, in the order in which stacked tensors have their axes.
@@ -102,7 +102,7 @@ def _table(given: object, where: str, known: Collection[str] = ()) -> dict[str, 
         raise ValueError(f"{where} must be a table, as in [{where}]")
     table = folded(given, where)
     if known and (unknown := [name for name in table if name not in known]):
-        raise ValueError(f"[{where}] has {unknown[0]!r}, but takes only {some_of(known)}")
+        raise ValueError(f"[{where}] has {unknown[0]!r}, but takes only {abridge(known)}")
     return table
 
 
@@ -121,7 +121,7 @@ def _inherited(tables: dict[str, Any], line: tuple[str, ...]) -> dict[str, Any]:
         return own
     parent = str(own["like"]).strip().lower()
     if parent not in tables:
-        raise ValueError(f"{line[-1]} is like {parent!r}, but there are only {some_of(tables)}")
+        raise ValueError(f"{line[-1]} is like {parent!r}, but there are only {abridge(tables)}")
     if parent in line:
         raise ValueError(f"{parent} is like itself")
     return _merged(_inherited(tables, (*line, parent)), own)
@@ -142,7 +142,7 @@ def _family(name: str, table: dict[str, Any]) -> Family:
 
 def _rule(table: dict[str, Any], where: str) -> Rule:
     if absent := [field for field in _NEEDED if not table.get(field)]:
-        raise ValueError(f"[{where}] lacks {some_of(absent)}")
+        raise ValueError(f"[{where}] lacks {abridge(absent)}")
     parts, megatron, also, tied_to = (
         _names(table.get(field, []), f"{where}.{field}")
         for field in ("transformers", "megatron", "also", "tied_to")

@@ -17,7 +17,7 @@ from dist_ckpt.state.notes import TIES
 from ..selection import Filter, capture
 from ..sidecars import MODEL_DTYPES
 from ..source import Piece, Source, dtype_name
-from ..wording import counted, some_of
+from ..wording import abridge, counted
 from .config import Config
 from .rearranged import Move, Rearranged
 from .weights import Place, Weight, expected_weights, spelled
@@ -89,7 +89,7 @@ class StoredModel:
         self, prefixes: list[str], given: str | None, anchors: list[str], keys: Iterable[str]
     ) -> str:
         found = [own for own in prefixes if not _OPTIMIZER.search(own)]
-        listed, path = some_of([repr(own.rstrip(".")) for own in found]), self.source.path
+        listed, path = abridge([repr(own.rstrip(".")) for own in found]), self.source.path
         if given is not None:
             prefix = without_wrapper_attributes(f"{given.strip('.')}.").lstrip(".")
             if prefix in prefixes:
@@ -104,7 +104,7 @@ class StoredModel:
             held = [key for key in keys if not _OPTIMIZER.search(key)]
             raise CheckpointLayoutError(
                 f"{path} holds no {self.config.family.name} model: no key ends in "
-                f"{some_of(anchors, 2)}. It has {_summary(held, 3) or 'no weights'}{_advice(held)}"
+                f"{abridge(anchors, 2)}. It has {_summary(held, 3) or 'no weights'}{_advice(held)}"
             )
         return found[0]
 
@@ -124,7 +124,7 @@ class StoredModel:
         """All at once, since a wrong config shows as several."""
         missing = [name for name, places in self._found.items() if not places]
         unfit, unused = self._unfit(), self._unused()
-        faults = [some_of(unfit, 3)] if unfit else []
+        faults = [abridge(unfit, 3)] if unfit else []
         if missing:
             faults.append(f"It lacks {counted(len(missing), 'weight')}: {_summary(missing)}")
         if unused:
@@ -159,7 +159,7 @@ class StoredModel:
                     faults[key] = f"{key} has the shape {list(stored)}, not {list(shape)}{cure}"
         if padded:
             self.notes.append(
-                f"Dropped as padding, beyond the config's vocabulary: {some_of(padded.values())}"
+                f"Dropped as padding, beyond the config's vocabulary: {abridge(padded.values())}"
             )
         return list(faults.values())
 
@@ -214,7 +214,7 @@ def _summary(names: Iterable[str], limit: int = 8) -> str:
     for name in names:
         kinds[_NUMBER.sub("*", name)].append(name)
     entries = [f"{kind} ({len(own):,})" if own[1:] else own[0] for kind, own in kinds.items()]
-    return some_of(entries, limit)
+    return abridge(entries, limit)
 
 
 def _advice(names: Iterable[str]) -> str:

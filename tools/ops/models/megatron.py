@@ -9,7 +9,7 @@ from typing import Any
 
 from dist_ckpt import CheckpointLayoutError
 from dist_ckpt.planning.layout import object_name
-from dist_ckpt.saving.local_state import CONTENT_METADATA
+from dist_ckpt.state.notes import CONTENT_METADATA
 
 from .config import Config
 from .families import indices_in

@@ -28,7 +28,7 @@ from ..selection import Filter, Patterns
 from ..sharded_output import write_sharded
 from ..sidecars import CONFIG, MODEL_DTYPES, TOKENIZER, VERL_FOLDER, config_and_tokenizer
 from ..source import DEFAULT_MEMORY, Progress, Size, Source, dtype_name, piece_size, size_argument
-from ..wording import some_of
+from ..wording import abridge
 from .config import Config
 from .families import read_families
 from .matching import StoredModel
@@ -68,7 +68,7 @@ def export_model(
     shard_bytes = size_argument("--shard-size", shard_size, 1)
     cast_to = None if dtype is None else float_dtype(dtype)
     if cast_to not in (None, *MODEL_DTYPES):
-        names = some_of(list(map(dtype_name, MODEL_DTYPES)))
+        names = abridge(list(map(dtype_name, MODEL_DTYPES)))
         raise CheckpointingException(f"--dtype must be one of {names}, not {dtype!r}")
 
     def prepare() -> tuple[StoredModel, ConversionPlan, Destination, list[str]]:
@@ -84,7 +84,7 @@ def export_model(
         moves = (Move(model.places[w.name], w.alone(w.name), w.shape[0]) for w in model.weights)
         weights = Rearranged(opened, moves)
         main_dtype = cast_to or _main_dtype(weights)
-        files = config_and_tokenizer(store, folder, opened.piece_bytes, main_dtype)
+        files = config_and_tokenizer(store, folder, main_dtype)
         if cast_to is None:
             remarks += _dtype_notes(config.fields, main_dtype)
         if not any(map(TOKENIZER.fullmatch, files.names)):
@@ -132,7 +132,7 @@ def import_model(
         config = Config(opened.store, folder + CONFIG, families)
         flags = flags_for(config)
         model = StoredModel(opened, config, None, Filter((), exclude))
-        files = config_and_tokenizer(opened.store, folder, opened.piece_bytes, None)
+        files = config_and_tokenizer(opened.store, folder, None)
         weights = as_megatron(model, per_layer)
         return model, weights, ConversionPlan(weights, Filter((), ()), {}, None, files), run, flags
 
@@ -209,4 +209,4 @@ def _check_run_folder(run: Destination) -> None:
 def _publish_tracker(store: Store) -> None:
     """Last, since Megatron takes a folder without it for one without a checkpoint."""
     delete_drafts(store)
-    publish_file(store, TRACKER, lambda file: file.write([RELEASE.encode()]))
+    publish_file(store, TRACKER, RELEASE.encode())
