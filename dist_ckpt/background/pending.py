@@ -24,7 +24,6 @@ class Pending:
     def __init__(self) -> None:
         self.jobs: dict[Job, None] = {}
         self.queues: dict[Queue, None] = {}  # Held on to, in case their owner lets go of them.
-        self.unattended: set[object] = set()  # Saves that have a thread, and no job.
         self._follow_ups: dict[threading.Thread, None] = {}
         self._starting = threading.Lock()
 
@@ -65,8 +64,7 @@ class Pending:
                 job.await_clean_up()
 
     def is_pending(self) -> bool:
-        jobs = (job.is_in_background and not job.is_finalized for job in list(self.jobs))
-        return bool(self.unattended) or any(jobs)
+        return any(job.is_in_background and not job.is_finalized for job in list(self.jobs))
 
     def wind_down(self) -> None:
         for job in list(self.jobs):

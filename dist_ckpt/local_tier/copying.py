@@ -6,12 +6,11 @@ has committed it. It replaces the save before it only when all copies are there.
 
 from __future__ import annotations
 
-import pickle
-import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
@@ -20,9 +19,9 @@ from ..commit.files import DRAFT_PREFIX
 from ..commit.record import COMMON_PT, SMALL_COMMON_BYTES
 from ..distributed.rounds import CollectiveCall
 from ..plugins.registry import resolve_save_strategy
-from ..reporting import CheckpointStats
+from ..saving.job import SaveJob
+from ..saving.local_state import LocalState
 from ..saving.prepare import PreparedSave
-from ..saving.publisher import Publisher
 from ..saving.staging import Snapshot
 from ..storage.location import open_store
 from ..storage.store import Store
@@ -35,105 +34,85 @@ _PIECE_BYTES = 8 << 20  # All the memory that a rank's copying takes.
 _Fetches = list[tuple[int, list[HeldFile]]]  # Each host's files.
 
 
-class LocalWrite:
+class LocalSaveJob(SaveJob):
+    """Its folder is each host's own, and its thread plays all its rounds."""
+
     def __init__(
-        self,
-        operation: CollectiveCall,
-        hosts: Hosts,
-        step: int,
-        prepared: PreparedSave,
-        snapshot: Snapshot,
-        staging_seconds: float,
+        self, operation: CollectiveCall, hosts: Hosts, step: int, prepared: PreparedSave
     ) -> None:
-        self.operation, self.prepared = operation, prepared
+        """`prepared` may be for the root, whose save of this step then shares its snapshot."""
+        self.hosts = hosts
         self.save = LocalSave(step, len(hosts.identity.rollbacks), prepared.folder)
         self.is_working = False  # On this rank's own part, and not waiting for another.
-        self.hosts, self._snapshot = hosts, snapshot
-        self._location = f"{hosts.directory}/{self.save.name}/{OWN}"
-        self._strategy = resolve_save_strategy("torch_dist")
-        self._publisher: Publisher | None = None
-        self._seconds = {"staging_seconds": staging_seconds}
-
-    def run(self, worker: WorkerProcess | None, is_obsolete: Callable[[LocalSave], bool]) -> None:
-        operation = self.operation
-        try:
-            operation.run_on_all("making room", self._own(self._make_room, is_obsolete))
-            operation.gather_and_decide("writing", self._own(self._write, worker), self._commit)
-        finally:
-            self._snapshot.release()
-            if self._publisher:
-                self._publisher.clean_up()
-        if self.hosts.copies > 1:
-            fetches = operation.scatter("listing the files", self._list, self._divide)
-            operation.run_on_all("copying to other hosts", self._own(self._fetch, fetches))
-
-    def stats(self) -> CheckpointStats:
-        return CheckpointStats(
-            operation="save",
-            location=self._location,
-            rank=self.operation.rank,
-            nbytes=self._snapshot.nbytes,
-            plan_reused=self.prepared.plan_reused,
-            planning_seconds=self.prepared.planning_seconds,
-            **self._seconds,
+        store = open_store(f"{hosts.directory}/{self.save.name}/{OWN}", None, operation.timeout)
+        options = replace(
+            prepared.options,
+            strategy=resolve_save_strategy("torch_dist"),
+            storage_options=None,
+            overwrite=True,
+            with_manifest=False,
+            common_as_item=False,
+            on_commit=None,
+            reuse=None,
         )
+        plan = prepared.rank_plan._replace(note=None)  # That of the root's strategy.
+        super().__init__(operation, replace(prepared, options=options, store=store, rank_plan=plan))
 
-    def _own(self, work: Callable[..., object], *arguments: object) -> Callable[[], object]:
-        def run() -> object:
-            self.is_working = True
+    def share(self, snapshot: Snapshot) -> None:
+        """In place of `stage`."""
+        self.snapshot, self._nbytes = snapshot, snapshot.nbytes
+
+    def run_alone(
+        self, worker: WorkerProcess | None, is_obsolete: Callable[[LocalSave], bool]
+    ) -> None:
+        operation = self.operation
+        with self._ending_on_error():
             try:
-                return work(*arguments)
+                operation.run_on_all("making room", partial(self._make_room, is_obsolete))
+                operation.gather_and_decide(self._phase, partial(self._work, worker), self._commit)
             finally:
-                self.is_working = False
+                if self.snapshot:
+                    self.snapshot.release()
+                if publisher := self._publisher:  # Now, so that its claim is not copied.
+                    self._publisher = None
+                    publisher.clean_up()
+            if self.hosts.copies > 1:
+                fetches = operation.scatter("listing the files", self._list, self._divide)
+                operation.run_on_all("copying to other hosts", partial(self._fetch, fetches))
+        self._end(None)
 
-        return run
+    def stage(self, local: LocalState) -> None:
+        """The folder is claimed later, once there is room for it."""
+        self.operation.is_interruptible = False
+        with self._ending_on_error(), self._stopwatch.phase("staging"):
+            self.operation.run_on_all("staging a local save", partial(self._take_snapshot, local))
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        self.is_working = True
+        try:
+            yield
+        finally:
+            self.is_working = False
 
     def _make_room(self, is_obsolete: Callable[[LocalSave], bool]) -> None:
         def delete(run: Store) -> None:
             for save in filter(is_obsolete, local_saves(run)):
                 run.delete(save.name)
 
-        if self.hosts.is_first:
-            self.hosts.run(delete)
-        if self.operation.rank == 0:
-            self._publisher = Publisher(
-                open_store(self._location, None, self.operation.timeout),
-                self._strategy,
-                self.save.folder,
-                overwrite=True,
-                metrics=self.prepared.options.metrics,
-                with_manifest=False,
-                common_as_item=False,
-            )
-            self._publisher.claim()
+        with self._working():
+            if self.hosts.is_first:
+                self.hosts.run(delete)
+            if self._publisher:
+                self._publisher.claim()
 
-    def _write(self, worker: WorkerProcess | None) -> bytes:
-        snapshot = self._snapshot
-        staged = replace(
-            snapshot.staged_write,
-            strategy=self._strategy,
-            location=self._location,
-            storage_options=None,
-            note=None,
-        )
-        try:
-            snapshot.wait()
-            receipt, seconds = staged.write_in(worker, snapshot.buffer)
-        finally:
-            snapshot.release()
-        self._seconds["writing_seconds"] = seconds
-        return receipt
+    def _work(self, worker: WorkerProcess | None) -> Any:
+        with self._working():
+            return super()._work(worker)
 
-    def _commit(self, receipts: Sequence[object]) -> None:
-        if publisher := self._publisher:
-            start, self.is_working = time.perf_counter(), True
-            try:
-                written = [pickle.loads(own) for own in receipts if isinstance(own, bytes)]
-                publisher.prepare(self.prepared.rank_plan.tensors, written)
-                publisher.publish()
-            finally:
-                self.is_working = False
-            self._seconds["committing_seconds"] = time.perf_counter() - start
+    def _commit(self, outcomes: list[Any]) -> None:
+        with self._working(), self._stopwatch.phase("committing"):
+            super()._commit(outcomes)
 
     def _list(self) -> list[HeldFile]:
         return self.hosts.run(partial(held_files, save=self.save)) if self.hosts.is_first else []
@@ -171,7 +150,8 @@ class LocalWrite:
                                 continue
                         _fetch_file(peer, file, folder, memory)
 
-        self.hosts.run(fetch_all)
+        with self._working():
+            self.hosts.run(fetch_all)
 
 
 def _fetch_file(peer: Peer, file: HeldFile, folder: Store, memory: memoryview) -> int:

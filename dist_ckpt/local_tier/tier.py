@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,7 @@ from ..reporting import issue_warnings, log, report_stats
 from ..runtime import runtime
 from ..saving.prepare import PreparedSave
 from ..saving.staging import Snapshot
-from .copying import LocalWrite
+from .copying import LocalSaveJob
 from .folders import LocalSave
 from .hosts import Hosts, TierOptions
 from .identity import write_identity
@@ -29,13 +28,6 @@ from .restoring import LocalSteps
 
 # A durable save's snapshot, which the local save of the same step then holds too.
 Staged = tuple[PreparedSave, Snapshot]
-
-
-@dataclass
-class _Running:
-    write: LocalWrite
-    thread: threading.Thread | None = None
-    error: CheckpointingException | None = None
 
 
 class LocalTier:
@@ -47,7 +39,7 @@ class LocalTier:
         self._options, self._begin = options, begin
         self._worker = WorkerProcess() if persistent else None
         self._hosts: Hosts | None = None
-        self._running: deque[_Running] = deque()
+        self._running: deque[tuple[LocalSaveJob, threading.Thread]] = deque()
         # What to fall back on while the next save is written. The step may be the root's.
         self.latest_step: int | None = None
         self._latest: LocalSave | None = None
@@ -62,51 +54,45 @@ class LocalTier:
         staged: Staged | None,
     ) -> None:
         """Returns once the state may change. It releases `staged`, also if it fails."""
-        operation, taken = self._begin(step), [staged[1]] if staged else []
-        try:
+        operation = self._begin(step)
+        with operation.closing_on_error(), ExitStack() as on_error:
+            if staged:
+                on_error.callback(staged[1].release)
             hosts = self._find_hosts(operation)
             if staged:
-                prepared, seconds = staged[0], 0.0
                 # A call gets its number in its first round, and the trainer's order must count.
                 operation.run_on_all("starting a local save", lambda: None)
+                job = LocalSaveJob(operation, hosts, step, staged[0])
+                job.share(staged[1])
             else:
                 keywords = {**options, "strategy": None, "async_sharded_save": True}
                 prepared, local = prepare_save(
                     operation, state, hosts.directory, internal, keywords
                 )
-                start, operation.is_interruptible = time.perf_counter(), False
-                operation.run_on_all(
-                    "staging a local save",
-                    lambda: taken.append(Snapshot(operation, prepared, local)),
-                )
-                seconds = time.perf_counter() - start
-        except BaseException as error:
-            for snapshot in taken:
-                snapshot.release()
-            operation.close(error)
-            raise
+                job = LocalSaveJob(operation, hosts, step, prepared)
+                job.stage(local)
+            on_error.pop_all()
         with runtime.deferring_termination():
-            taken[0].buffer.scheduled = True
-            own = _Running(LocalWrite(operation, hosts, step, prepared, taken[0], seconds))
-            pending().unattended.add(own.write)
-            before = self._running[-1].thread if self._running else None
-            own.thread = pending().follow_up(partial(self._run, own), before)
-            self._running.append(own)
-        issue_warnings(() if staged else prepared.warnings)
+            job.take()
+            job.go_to_background()
+            job.note_scheduled(lambda: None)  # It ends without anybody's help.
+            before = self._running[-1][1] if self._running else None
+            self._running.append((job, pending().follow_up(partial(self._run, job), before)))
+        issue_warnings(() if staged else job.prepared.warnings)
 
     def unfinished(self) -> int:
         return len(self._running)
 
     def finish_next(self) -> None:
         """Wait for the oldest save with its copies, and raise its error."""
-        own = self._running[0]
+        job, thread = self._running[0]
         with runtime.interruptible():
-            while own.thread and own.thread.is_alive():
-                own.thread.join(0.05)
+            while thread.is_alive():
+                thread.join(0.05)
         self._running.popleft()
-        if own.error:
-            raise own.error
-        report_stats(own.write.stats(), own.write.prepared.options.on_stats)
+        if job.error:
+            raise job.error
+        report_stats(job.stats(), job.prepared.options.on_stats)
 
     def steps(self) -> LocalSteps:
         """What the hosts hold now."""
@@ -132,13 +118,13 @@ class LocalTier:
     def wind_down(self) -> None:
         """For a rank that may be the only one to stop. It waits while it has work of its own."""
         while self._running:
-            own, deadline = self._running.popleft(), clock.now() + EXIT_GRACE_SECONDS
-            while own.thread and own.thread.is_alive():
-                own.thread.join(0.05)
-                if own.write.is_working:
+            (job, thread), deadline = self._running.popleft(), clock.now() + EXIT_GRACE_SECONDS
+            while thread.is_alive():
+                thread.join(0.05)
+                if job.is_working:
                     deadline = clock.now() + EXIT_GRACE_SECONDS
                 elif clock.now() > deadline:
-                    own.write.operation.abandon(CheckpointingException("Its program is ending"))
+                    job.operation.abandon(CheckpointingException("Its program is ending"))
                     deadline = clock.now() + EXIT_GRACE_SECONDS
         self._forget_hosts()
         if self._worker:
@@ -163,28 +149,22 @@ class LocalTier:
             self._hosts.close()
         self._hosts = None
 
-    def _run(self, own: _Running) -> None:
-        write, failure = own.write, None
+    def _run(self, job: LocalSaveJob) -> None:
         try:
-            write.run(self._worker, partial(self._is_obsolete, write))
-            self.note_whole(write.save.step, write.save)
-            self._failed.clear()
+            job.run_alone(self._worker, partial(self._is_obsolete, job))
         except Exception as error:
-            failure = error
-            self._failed.add(write.save)
-            message = f"The local save of step {write.save.step} failed: {describe(error)}"
-            own.error = public_type(error)(message)
+            self._failed.add(job.save)
+            message = f"The local save of step {job.save.step} failed: {describe(error)}"
+            job.error = public_type(error)(message)
             log.warning("%s", message)
-        finally:
-            try:
-                write.operation.close(failure, is_patient=False)
-            finally:
-                pending().unattended.discard(write)
+        else:
+            self.note_whole(job.save.step, job.save)
+            self._failed.clear()
 
-    def _is_obsolete(self, write: LocalWrite, save: LocalSave) -> bool:
+    def _is_obsolete(self, job: LocalSaveJob, save: LocalSave) -> bool:
         """Later steps are of a run that was abandoned, and stay until this one has passed them."""
-        if save in (self._latest, write.save):
+        if save in (self._latest, job.save):
             return False
-        if save in self._failed or save.is_rolled_back(write.hosts.identity.rollbacks):
+        if save in self._failed or save.is_rolled_back(job.hosts.identity.rollbacks):
             return True
         return self.latest_step is not None and save.step <= self.latest_step

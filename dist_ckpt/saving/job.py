@@ -6,14 +6,13 @@ import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from statistics import median_low
 from typing import Any, NamedTuple
 
 from ..background.job import Finalizer, Job, JobState
 from ..background.pending import pending
-from ..background.process import WorkerProcess
+from ..background.process import WorkerProcess, pack_task
 from ..commit.record import CLAIM
 from ..commit.transaction import in_doubt
 from ..concurrency import Cancelled, alongside
@@ -27,6 +26,7 @@ from .local_state import LocalState
 from .prepare import PreparedSave
 from .publisher import Publisher
 from .rank_write import EarlierWrite, RankWrite, WriteReceipt
+from .staged_write import StagedWrite
 from .staging import Snapshot
 
 _MAY_COUNT = ". It still counts if it has committed itself already"
@@ -45,36 +45,23 @@ class SaveJob(Job):
         super().__init__(operation, f"the save to {self._where}", "writing")
         self.prepared = prepared
         self.snapshot: Snapshot | None = None
-        self._options = options = prepared.options
+        self._options = prepared.options
         self._stopwatch = Stopwatch()
         self._stopwatch.seconds["planning"] = prepared.planning_seconds
         self._nbytes = 0
         self._lags: list[float] = []
-        self._publisher = None
-        if operation.rank == 0:
-            self._publisher = Publisher(
-                prepared.store,
-                options.strategy,
-                prepared.folder,
-                overwrite=options.overwrite,
-                metrics=options.metrics,
-                with_manifest=options.with_manifest,
-                common_as_item=options.common_as_item,
-            )
+        self._publisher = None if operation.rank else Publisher(prepared)
         self._is_indexed = self._is_superseded = False
         self._cleaner: threading.Thread | None = None
 
     def save_now(self, local: LocalState) -> None:
         """Write straight from the caller's tensors, and commit."""
-        try:
+        with self._ending_on_error():
             self._claim(None)
             with self._stopwatch.phase("committing"), self._noting_doubt():
                 self.operation.gather_and_decide(
                     self._phase, partial(self._write, local), self._commit
                 )
-        except BaseException as error:
-            self._end(error)
-            raise
         self._stopwatch.seconds["committing"] -= self._stopwatch.seconds["writing"]
         self.state = JobState.COMMITTED
         self._end(None)
@@ -82,18 +69,8 @@ class SaveJob(Job):
 
     def stage(self, local: LocalState) -> None:
         """Copy this rank's share, for `run` to write."""
-
-        def copy() -> None:
-            self.snapshot = Snapshot(self.operation, self.prepared, local)
-            self._nbytes = self.snapshot.nbytes
-            if self._options.on_staged:
-                self._options.on_staged(self.prepared, self.snapshot)
-
-        try:
-            self._claim(copy)
-        except BaseException as error:
-            self._end(error)
-            raise
+        with self._ending_on_error():
+            self._claim(partial(self._take_snapshot, local))
 
     def wait_staged(self) -> None:
         if self.snapshot:
@@ -135,6 +112,20 @@ class SaveJob(Job):
             writing_seconds=seconds["writing"],
             committing_seconds=seconds["committing"],
         )
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def _take_snapshot(self, local: LocalState) -> None:
+        self.snapshot = Snapshot(self.operation, self.prepared, local)
+        self._nbytes = self.snapshot.nbytes
+        if self._options.on_staged:
+            self._options.on_staged(self.prepared, self.snapshot)
 
     def _claim(self, meanwhile: Callable[[], object] | None) -> None:
         """Make the save's folder, and see that every rank finds it."""
@@ -209,12 +200,36 @@ class SaveJob(Job):
             snapshot.wait()
             if self._is_cancelled:
                 return None
-            staged = replace(snapshot.staged_write, earlier=self._earlier())
-            receipt, seconds = staged.write_in(worker, snapshot.buffer, self._check_in)
+            receipt, seconds = self._write_staged(snapshot, worker)
         finally:
             snapshot.release()
         self._stopwatch.seconds["writing"] = seconds
         return self._timed(receipt)
+
+    def _write_staged(
+        self, snapshot: Snapshot, worker: WorkerProcess | None
+    ) -> tuple[bytes, float]:
+        prepared, operation, buffer = self.prepared, self.operation, snapshot.buffer
+        staged = StagedWrite(
+            self._options.strategy,
+            prepared.store.address(),
+            self._options.storage_options,
+            prepared.folder,
+            operation.rank,
+            prepared.store.guard.timeout,
+            operation.communicator.cores(),
+            prepared.rank_plan.note,
+            snapshot.layout,
+            prepared.finite,
+            self._earlier(),
+        )
+        if worker is None:
+            return staged.write(buffer.memory, self._check_in)
+        task = pack_task(staged.write)
+        written: tuple[bytes, float] = worker.run(
+            task, buffer.descriptor, staged.timeout, self._check_in
+        )
+        return written
 
     def _earlier(self) -> EarlierWrite | None:
         return self._options.reuse.earlier() if self._options.reuse else None
@@ -254,7 +269,7 @@ class SaveJob(Job):
         if self._publisher and not self._is_indexed:
             self._lags = [own.lag for own in receipts]
             written = [pickle.loads(own) if isinstance(own, bytes) else own for own, _ in receipts]
-            self._publisher.prepare(self.prepared.rank_plan.tensors, written)
+            self._publisher.prepare(written)
             self._is_indexed = True
 
     def _commit(self, outcomes: list[Any]) -> None:

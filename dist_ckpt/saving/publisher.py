@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from ..commit.choice import transaction_type
@@ -26,38 +26,28 @@ from ..errors import (
     public_type,
 )
 from ..loading.discover import Checkpoint, check_nothing_is_hidden, locate
-from ..planning.layout import TensorInfo
 from ..plugins.reading import ForeignReader
-from ..plugins.writing import SaveShardedStrategy, SaveSummary
+from ..plugins.writing import SaveSummary
 from ..reporting import log
 from ..serialization.decoding import Decoder
 from ..serialization.encoding import encode_as_loaded
 from ..serialization.manifest import file_digests, write_manifest
-from ..storage.guarded_store import GuardedStore
 from ..storage.prefetch import overlap_round_trips
 from ..storage.store import Checksum, Store, open_range, walk
+from .prepare import PreparedSave
 from .rank_write import WriteReceipt
 
 
 class Publisher:
-    def __init__(
-        self,
-        store: GuardedStore,
-        strategy: SaveShardedStrategy,
-        folder: str,
-        *,
-        overwrite: bool,
-        metrics: Mapping[str, float],
-        with_manifest: bool,
-        common_as_item: bool,
-    ) -> None:
-        self._store = store
-        self._strategy = strategy
-        self._digests: dict[str, str] | None = {} if with_manifest else None
+    def __init__(self, save: PreparedSave) -> None:
+        store, options = save.store, save.options
+        self._store, self._strategy, self._tensors = store, options.strategy, save.rank_plan.tensors
+        self._digests: dict[str, str] | None = {} if options.with_manifest else None
         # In a bucket, a late deletion of the top COMMON_PT could take a later save's only copy.
-        self._has_item = common_as_item and not store.has_atomic_put
-        kind = transaction_type(store)
-        self._transaction = kind(store, folder, overwrite=overwrite, metrics=metrics)
+        self._has_item = options.common_as_item and not store.has_atomic_put
+        self._transaction = transaction_type(store)(
+            store, save.folder, overwrite=options.overwrite, metrics=options.metrics
+        )
         # A save may be dropped while it is being committed in the background.
         self._lock = threading.Lock()
         self.warnings = self._transaction.warnings
@@ -72,14 +62,16 @@ class Publisher:
         steps = partial(check_nothing_is_hidden, store), self._transaction.claim
         self._store.run(partial(overlap_round_trips, store, *steps))
 
-    def prepare(self, tensors: Mapping[str, TensorInfo], written: Sequence[WriteReceipt]) -> None:
+    def prepare(self, written: Sequence[WriteReceipt]) -> None:
         store, strategy, folder = self._store, self._strategy, self._transaction.folder
         receipts = [receipt for receipt, _ in written]
         own_files = store.child(folder)
 
         def work() -> None:
             item = _write_common_item(own_files) if self._has_item else None
-            summary = SaveSummary(own_files, folder, tensors, receipts, item.size if item else 0)
+            summary = SaveSummary(
+                own_files, folder, self._tensors, receipts, item.size if item else 0
+            )
             if self._digests is not None:
                 # The top COMMON_PT is listed in place of the folder's, which may be deleted.
                 passing = tuple(f"{folder}/{name}" for name in (CLAIM, DRAFT, COMMON_PT))

@@ -6,10 +6,8 @@ import pickle
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..background.buffers import Buffer
-from ..background.process import WorkerProcess, pack_task
 from ..commit.record import CLAIM
 from ..errors import CheckpointStorageError
 from ..geometry import Box, Shape
@@ -23,6 +21,15 @@ from .rank_write import EarlierWrite, RankWrite
 TensorRow = tuple[str, str, Shape, Shape, Shape, int, int]
 
 
+class BufferLayout(NamedTuple):
+    """Where a share lies in its buffer."""
+
+    tensor_rows: bytes  # Pickled once for each plan, not for each save.
+    objects: list[tuple[str, int, int]]
+    common: dict[str, tuple[int, int]]  # The members of its archive.
+    flat_cells: Mapping[str, Shape]
+
+
 @dataclass(frozen=True, repr=False)  # It holds credentials.
 class StagedWrite:
     strategy: SaveShardedStrategy
@@ -33,22 +40,9 @@ class StagedWrite:
     timeout: float
     cores: int
     note: Any
-    tensor_rows: bytes  # Pickled once for each plan, not for each save.
-    objects: list[tuple[str, int, int]]
-    common: dict[str, tuple[int, int]]  # The members of its archive.
+    layout: BufferLayout
     finite: FiniteCheck | None
-    flat_cells: Mapping[str, Shape]
-    earlier: EarlierWrite | None = None
-
-    def write_in(
-        self, worker: WorkerProcess | None, buffer: Buffer, cancelled: Callable[[], bool] = bool
-    ) -> tuple[bytes, float]:
-        """`write`, in the worker if there is one."""
-        if worker is None:
-            return self.write(buffer.memory, cancelled)
-        task = pack_task(self.write)
-        result: tuple[bytes, float] = worker.run(task, buffer.descriptor, self.timeout, cancelled)
-        return result
+    earlier: EarlierWrite | None
 
     def write(
         self, memory: memoryview, cancelled: Callable[[], bool] = bool
@@ -64,7 +58,7 @@ class StagedWrite:
                 f"The writer does not see {store.path(self.folder)}. Either another job is saving "
                 "there, or only the trainer's process can reach it, and it needs persistent=False"
             )
-        rows: list[TensorRow] = pickle.loads(self.tensor_rows)
+        rows: list[TensorRow] = pickle.loads(self.layout.tensor_rows)
         tensors = [
             TensorChunk(
                 key,
@@ -76,9 +70,9 @@ class StagedWrite:
             for key, dtype, shape, offsets, sizes, start, end in rows
         ]
         objects = [
-            Chunk(key, end - start, (memory[start:end],)) for key, start, end in self.objects
+            Chunk(key, end - start, (memory[start:end],)) for key, start, end in self.layout.objects
         ]
-        common = {name: memory[start:end] for name, (start, end) in self.common.items()}
+        common = {name: memory[start:end] for name, (start, end) in self.layout.common.items()}
         share = RankWrite(
             self.strategy,
             self.folder,
@@ -88,7 +82,7 @@ class StagedWrite:
             common,
             self.note,
             self.finite,
-            self.flat_cells,
+            self.layout.flat_cells,
             self.earlier,
         )
         return (pickle.dumps(share.write(store, cancelled)), time.perf_counter() - start_time)

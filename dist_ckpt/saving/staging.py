@@ -26,7 +26,7 @@ from ..serialization.encoding import MemberData, TensorBytes
 from ..storage.store import Bytes
 from .local_state import LocalState
 from .prepare import PreparedSave, SaveOptions
-from .staged_write import StagedWrite, TensorRow
+from .staged_write import BufferLayout, TensorRow
 
 _LARGE_COPY_BYTES = 1 << 20
 
@@ -83,20 +83,9 @@ class Snapshot:
         try:
             common_spans, plain = self._copy_common(common)
             shards = self._copy_tensors(local, arrangement)
-            self.staged_write = StagedWrite(
-                options.strategy,
-                save.store.address(),
-                options.storage_options,
-                folder,
-                operation.rank,
-                operation.timeout,
-                operation.communicator.cores(),
-                save.rank_plan.note,
-                arrangement.rows,
-                [(chunk.key, *self._append(chunk.pieces())) for chunk in objects],
-                common_spans,
-                save.finite,
-                local.flat_cells,
+            object_spans = [(chunk.key, *self._append(chunk.pieces())) for chunk in objects]
+            self.layout = BufferLayout(
+                arrangement.rows, object_spans, common_spans, local.flat_cells
             )
             if shards or plain:
                 self._copy_from_cuda(shards, plain, options)
