@@ -66,7 +66,8 @@ def in_turn(
                 yield piece
                 flush()
 
-    with streaming((chunk._content for chunk in chunks), copy_ahead, turn, flush) as take:
+    contents = filter(callable, [chunk._content for chunk in chunks])
+    with streaming(contents, copy_ahead, turn, flush) as take:
         for chunk in chunks:
             if not callable(own := chunk._content):
                 yield chunk, own

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from ..commit.record import OWNER_MEMBER
 from ..device.downloads import CudaBytes
 from ..errors import CheckpointingException, CheckpointLayoutError
 from ..geometry import Box
-from ..memory import ShardMemory, dtype_name, stage
+from ..memory import ShardMemory, dtype_name, raw_memory, stage
 from ..planning.layout import OBJECT, ShardSpec, TensorInfo
 from ..planning.writers import Assignment
 from ..plugins.writing import Chunk, Content, TensorChunk
@@ -40,23 +40,13 @@ from .finite import FiniteCheck
 
 _DEEPEST = 16  # A plain value may contain itself.
 
+_info = lru_cache(maxsize=4096)(TensorInfo)  # Most tensors share theirs with many others.
+
 
 class TensorPart(NamedTuple):
     spec: ShardSpec
     shard: ShardMemory
     box: Box
-
-    def chunk(self, blocking_copies: bool) -> TensorChunk:
-        spec, shard, box = self
-        content: Content
-        if (memory := shard.memory(box)) is not None:
-            content = (memory,)
-        elif not blocking_copies and (view := shard.on_cuda(box)) is not None:
-            content = CudaBytes(view)
-        else:
-            content = partial(shard.staged, box)
-        info = TensorInfo(spec.dtype, spec.shape)
-        return TensorChunk(spec.key, box.volume * spec.itemsize, content, info, box)
 
 
 class LocalState:
@@ -142,13 +132,17 @@ class LocalState:
         return self._shards.whole_data(assignments)
 
     def tensor_chunks(self, assignments: Sequence[Assignment]) -> list[TensorChunk]:
+        chunks = []
         with runtime.pausing_collector(self._shards.are_plain):
-            chunks = [part.chunk(self._blocking_copies) for part in self.tensor_parts(assignments)]
-        for position, box in assignments if self.streamed else ():
-            if leaf := self.streamed.get(position):
-                spec, content = self.layout[position], partial(stage, leaf.fill, leaf.dtype, box)
-                info = TensorInfo(spec.dtype, spec.shape)
-                chunks.append(TensorChunk(spec.key, box.volume * spec.itemsize, content, info, box))
+            for write, whole in zip(assignments, self.whole_data(assignments), strict=True):
+                spec = self.layout[write.position]
+                if spec.dtype != OBJECT:
+                    nbytes, info = write.box.volume * spec.itemsize, _info(spec.dtype, spec.shape)
+                    memory = None if whole is None else raw_memory(whole)
+                    content = (
+                        (memory,) if memory and len(memory) == nbytes else self._content(write)
+                    )
+                    chunks.append(TensorChunk(spec.key, nbytes, content, info, write.box))
         return chunks
 
     def object_chunks(self, assignments: Sequence[Assignment]) -> list[Chunk]:
@@ -192,6 +186,17 @@ class LocalState:
             for position, box in assignments
             if self.layout[position].dtype == OBJECT
         ]
+
+    def _content(self, write: Assignment) -> Content:
+        """Of a chunk that is not simply all of a tensor's memory."""
+        if leaf := self.streamed.get(write.position):
+            return partial(stage, leaf.fill, leaf.dtype, write.box)
+        [(_, shard, box)] = self.tensor_parts([write])
+        if (memory := shard.memory(box)) is not None:
+            return (memory,)
+        if not self._blocking_copies and (view := shard.on_cuda(box)) is not None:
+            return CudaBytes(view)
+        return partial(shard.staged, box)
 
     def _add_notes(self, notes: Notes) -> None:
         for section, own in notes.items():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_ckpt.plugins.toolkit import DCP_METADATA, Box, Shape, numbering
+from dist_ckpt.plugins.toolkit import DCP_METADATA, Box, Shape, numbering, runtime
 
 from . import opcodes
 from .flattening import LOGICAL_SHAPE, flat_shape, flatten
@@ -51,6 +51,12 @@ class _Memo:
             self.definitions.append(opcodes.remember(value, self._slots[value]))
         return self._slots[value]
 
+    def distinct(self, values: Sequence[bytes]) -> list[int]:
+        """The slots of values that need not be looked for among the others."""
+        slots = [self.reserve() for _ in values]
+        self.definitions += map(opcodes.remember, values, slots)
+        return slots
+
     def share(self, value: bytes) -> bytes:
         return opcodes.recall(self.slot(value))
 
@@ -68,6 +74,7 @@ class _Memo:
         return _Template([start + gaps[0], *gaps[1:]])
 
 
+@runtime.pausing_collector()
 def encode_dcp_metadata(
     folder: str,
     items: ItemTable,
@@ -108,15 +115,22 @@ def encode_dcp_metadata(
         cls = opcodes.named(f"{_DCP}.metadata", "TensorProperties")
         return memo.share(instance(cls, opcodes.tuple_of(state)))
 
+    @cache
+    def before_chunks(dtype: str, shape: Shape) -> bytes:
+        whole = tensor(properties(dtype), memo.share(size(shape)), b"")
+        return whole.removesuffix(tensor.gaps[-1]) + pickle.EMPTY_LIST + pickle.MARK
+
+    after_chunks = pickle.APPENDS + tensor.gaps[-1]
     boxes, box_numbers = _stored_boxes(items, cells)
-    names = [opcodes.string(key) for key in items.keys]
+    names = memo.distinct([*map(opcodes.string, items.keys)])
     files = (opcodes.string(f"{folder}/{file.name}") for file in items.files)
     corners = (size(box.offsets) if box else pickle.NONE for box in boxes)
     live = slice(None) if len(items.rows) == len(items.key) else items.rows
     offsets, lengths, numbers = (
         integer_column(own[live]) for own in (items.offsets(), items.length, items.chunk)
     )
-    keys = memo.column(names, items.key[live]), memo.column(corners, box_numbers[live]), numbers
+    fqns: list[Piece] = [pickle.LONG_BINGET, np.array(names, "<u4")[items.key[live]]]
+    keys = fqns, memo.column(corners, box_numbers[live]), numbers
     where = memo.column(files, items.shards.source[live]), offsets, lengths
     places: list[Piece] = [rows(index.pieces(*keys) + place.pieces(*where))]
     described = (
@@ -127,9 +141,10 @@ def encode_dcp_metadata(
 
     entries: list[Piece] = []
     flattened: list[bytes] = []
-    for key, name, (start, end) in zip(items.keys, names, pairwise(items.starts), strict=True):
+    for key, slot, (start, end) in zip(items.keys, names, pairwise(items.starts), strict=True):
+        name = opcodes.recall(slot)
         if key not in tensors:
-            entries += (memo.share(name), stored_bytes)
+            entries += (name, stored_bytes)
             continue
         dtype, shape = tensors[key]
         if key in cells:
@@ -138,8 +153,8 @@ def encode_dcp_metadata(
                 opcodes.dict_of([memo.text(LOGICAL_SHAPE), opcodes.integers(shape)]),
             )
             shape = flat_shape(shape, cells[key])
-        own = opcodes.list_of([chunks[start * width : end * width]])
-        entries += (memo.share(name), tensor(properties(dtype), memo.share(size(shape)), own))
+        own = chunks[start * width : end * width]
+        entries += (name, before_chunks(dtype, shape), own, after_chunks)
 
     # Where an archive lies depends on the pickle's length, so its place is defined last.
     archives = {archive: memo.reserve() for archive in dict.fromkeys(values.values())}

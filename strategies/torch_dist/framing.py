@@ -43,7 +43,8 @@ class Frame:
         end = end_records(len(members) + 1, len(directory + entry), start)
         self._around_crcs = (trailer[:4], trailer[8:] + directory + entry[:16], entry[20:] + end)
         self.length = start + len(directory + entry + end)
-        self._head_share = crc32_combine(crc32(self.head), 0, nbytes)
+        self.head_crc = crc32(self.head)
+        self._head_share = crc32_combine(self.head_crc, 0, nbytes)
 
     def tail(self, crc_of_head_and_data: int) -> bytes:
         # CRCs are linear, so the head's share can be taken out without a second pass.

@@ -81,10 +81,6 @@ def integers(values: Iterable[int]) -> bytes:
     return tuple_of(map(integer, values))
 
 
-def list_of(items: Iterable[bytes | memoryview]) -> bytes:
-    return pickle.EMPTY_LIST + pickle.MARK + b"".join(items) + pickle.APPENDS
-
-
 def dict_of(keys_and_values: Iterable[bytes]) -> bytes:
     return pickle.EMPTY_DICT + pickle.MARK + b"".join(keys_and_values) + pickle.SETITEMS
 

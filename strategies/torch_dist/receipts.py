@@ -20,11 +20,12 @@ from dist_ckpt.plugins.toolkit import (
 )
 
 OUTDATED = -1  # As the number of a key.
+LEAST_BLOCK_BYTES = 64 << 10
 
 
 def block_size(item_length: int) -> int:
-    """64 KiB, doubled until the item has at most 128 blocks."""
-    return 1 << max(16, (item_length - 1).bit_length() - 7)
+    """The least size, doubled until the item has at most 128 blocks."""
+    return max(LEAST_BLOCK_BYTES, 1 << (item_length - 1).bit_length() >> 7)
 
 
 class Item(NamedTuple):

@@ -22,7 +22,7 @@ from dist_ckpt.plugins.toolkit import (
 
 from .flattening import flatten
 from .framing import Frame, frame_for
-from .receipts import DataFile, Item, block_size
+from .receipts import LEAST_BLOCK_BYTES, DataFile, Item, block_size
 
 # Written while the checksum's pass has it in the CPU's cache.
 _BATCH_BYTES = 1 << 20
@@ -98,6 +98,12 @@ class _ItemStream:
         is_short = not self._stable and max(own[0] for own in self._batch) <= SHORT_BLOCKS_UP_TO
         with self._turn if is_short else NO_TURN:
             for nbytes, frame, piece in self._batch:
+                if frame and len(piece) == nbytes and frame.length <= LEAST_BLOCK_BYTES:
+                    # A whole item in one block. Thousands of small tensors take this way.
+                    tail = frame.tail(crc := crc32(piece, frame.head_crc))
+                    buffers += (frame.head, piece, tail)
+                    self.crcs.append(crc32(tail, crc))
+                    continue
                 if not self._left:
                     self._left, self._crc = nbytes, 0
                     self._block = self._room = block_size(frame.length if frame else nbytes)
