@@ -39,21 +39,28 @@ class Task(threading.Thread, Generic[Result]):
             self._error = error
         self.finished.set()
 
-    def see_through(self, cancelled: Callable[[], bool], deadline: Callable[[], float]) -> bool:
-        """Start, and wait for the end. False if the deadline comes first."""
-        self.start()
-        while not self.finished.wait(0.05):
-            if cancelled():
-                raise Cancelled("The work was cancelled")
-            if clock.now() > deadline():
-                return False
-        return True
+    def join(self, timeout: float | None = None) -> None:
+        """Before Python 3.13, a Ctrl-C within `Thread.join` makes a running thread look ended."""
+        if not self.is_alive() or self.finished.wait(timeout):
+            super().join()
 
     def result(self) -> Result:
         self.join()
         if self._error is not None:
             raise self._error
         return self._value
+
+
+def wait_until(
+    wait: Callable[[float], object], cancelled: Callable[[], bool], deadline: Callable[[], float]
+) -> bool:
+    """`wait` waits for at most so many seconds, as an event does. False at the deadline."""
+    while not wait(0.05):
+        if cancelled():
+            raise Cancelled("The work was cancelled")
+        if clock.now() > deadline():
+            return False
+    return True
 
 
 @contextmanager
@@ -73,7 +80,8 @@ def run_interruptibly(
 ) -> Result:
     """Stop waiting for `work` when it is cancelled or overdue. It cannot itself be stopped."""
     task, deadline = Task(work), clock.now() + timeout
-    if not task.see_through(cancelled, lambda: deadline):
+    task.start()
+    if not wait_until(task.finished.wait, cancelled, lambda: deadline):
         raise CheckpointTimeoutError(f"The function gave no result for {timeout:g} s")
     return task.result()
 

@@ -142,6 +142,11 @@ class Runtime(Parts):
                     # A handler cannot run while a collective blocks, so it stays only if needed.
                     self._hold_sigterm(bool(self._work and self._work.is_pending()))
 
+    def review_sigterm(self) -> None:
+        """Hold it back if work is pending, and otherwise give it back. Only the main thread can."""
+        with self.deferring_termination():
+            pass
+
     def uninterrupted(self) -> AbstractContextManager[None]:
         """Around steps that belong together: Ctrl-C waits for their end, unless it is repeated."""
         return self._holding_interrupt(True)

@@ -36,9 +36,7 @@ class RunningFuture(Future[Result]):
         try:
             return super().result(timeout)
         finally:
-            # Only the main thread can give SIGTERM back, once no save is pending.
-            with runtime.deferring_termination():
-                pass
+            runtime.review_sigterm()
 
     def settle(self, work: Callable[[], Result]) -> None:
         try:

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from ..runtime import runtime
+from ..concurrency import Task
+from ..runtime import log, runtime
 
 if TYPE_CHECKING:
     from .job import Job
@@ -24,11 +25,15 @@ class Pending:
     def __init__(self) -> None:
         self.jobs: dict[Job, None] = {}
         self.queues: dict[Queue, None] = {}  # Held on to, in case their owner lets go of them.
-        self._follow_ups: dict[threading.Thread, None] = {}
+        self._follow_ups: dict[threading.Thread, bool] = {}  # And whether SIGTERM is held for it.
         self._starting = threading.Lock()
 
     def follow_up(
-        self, work: Callable[[], object], after: threading.Thread | None = None
+        self,
+        work: Callable[[], object],
+        after: threading.Thread | None = None,
+        *,
+        is_vital: bool = False,
     ) -> threading.Thread:
         """Do what comes after a commit on a thread, for which the end of the program waits."""
 
@@ -37,12 +42,14 @@ class Pending:
                 if after:
                     after.join()
                 work()
+            except Exception:
+                log.exception("Work in the background failed")
             finally:
                 del self._follow_ups[thread]
 
-        thread = threading.Thread(target=run, name="dist_ckpt", daemon=True)
+        thread = Task(run)
         with self._starting:
-            self._follow_ups[thread] = None
+            self._follow_ups[thread] = is_vital
             thread.start()
         return thread
 
@@ -64,7 +71,8 @@ class Pending:
                 job.await_clean_up()
 
     def is_pending(self) -> bool:
-        return any(job.is_in_background and not job.is_finalized for job in list(self.jobs))
+        jobs = (job.is_in_background and not job.is_finalized for job in list(self.jobs))
+        return any(jobs) or any(self._follow_ups.copy().values())
 
     def wind_down(self) -> None:
         for job in list(self.jobs):

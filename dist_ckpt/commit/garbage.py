@@ -127,12 +127,12 @@ def is_protected(store: Store, name: str) -> bool:
     def look(place: Path) -> bool:
         folders = [place, *(place / folder for folder in save_folders(store.child(name)))]
         # The mode counts for root too, whom it does not bind.
-        return not place.is_symlink() and any(
+        return any(
             not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK, effective_ids=True))
             for path in filter(os.path.isdir, folders)
         )
 
-    return bool(store._on_disk(look, name))
+    return not is_link(store, name) and bool(store._on_disk(look, name))
 
 
 def delete_save(location: Store, folder: str) -> None:

@@ -58,6 +58,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _read(store: GuardedStore, folder: str) -> Any:
+    store = store.another()  # The save's own may still be deleting what it replaced.
     record = current_record(store)
     if record is None or record.folder != folder:
         raise CheckpointNotFoundError(

@@ -31,7 +31,7 @@ from ..adapters.placed import place
 from ..api.opened import open_checkpoint
 from ..api.save import save
 from ..clock import DEFAULT_TIMEOUT
-from ..commit.files import DRAFT_PREFIX, clean_up, draft_file
+from ..commit.files import DRAFT_PREFIX, draft_file
 from ..commit.record import DCP_METADATA, MEGATRON_JSON
 from ..distributed.rounds import CollectiveCall
 from ..errors import (
@@ -166,8 +166,7 @@ class _Export:
             )
         model_folder.clear(store)
         names, files, drafted = model_folder.shard_names(store, len(groups)), [], set()
-        tidy.callback(clean_up, lambda: model_folder.clear(store))
-        model_folder.begin(store, names)
+        self._replacement = model_folder.Replacement(store, names, tidy)
         for number, (name, keys) in enumerate(zip(names, groups, strict=True)):
             rank = number % len(reports)
             files.append(_File(name, rank, keys))
@@ -206,7 +205,7 @@ class _Export:
             ]
             if CONFIG_NAME in changed:
                 store.delete_file(CONFIG_NAME)
-            model_folder.publish_index(store, weight_map, total_size)
+            self._replacement.publish_index(weight_map, total_size)
             for publish in ready:
                 publish()
         tidy.close()

@@ -244,7 +244,7 @@ class TrainerMixin(transformers.Trainer):
         is_plain = isinstance(model, PreTrainedModel) and not (
             getattr(model, "peft_config", None) or getattr(model, "hf_quantizer", None)
         )
-        if is_plain and set(WEIGHT_FILES) & set(self.__open(folder).list()):
+        if is_plain and any(map(self.__open(folder).size, WEIGHT_FILES)):
             load_pretrained(model, Path(folder), timeout=self.__timeout())
             return True
         return False

@@ -66,19 +66,25 @@ class LocalSaveJob(SaveJob):
         self, worker: WorkerProcess | None, is_obsolete: Callable[[LocalSave], bool]
     ) -> None:
         operation = self.operation
+        try:
+            operation.run_on_all("making room", partial(self._make_room, is_obsolete))
+            operation.gather_and_decide(self._phase, partial(self._work, worker), self._commit)
+        finally:
+            self._finished.set()
+            if self.snapshot:
+                self.snapshot.release()
+            if publisher := self._publisher:  # Now, so that its claim is not copied.
+                self._publisher = None
+                publisher.clean_up()
+        if self.hosts.copies > 1:
+            fetches = operation.scatter("listing the files", self._list, self._divide)
+            operation.run_on_all("copying to other hosts", partial(self._fetch, fetches))
+
+    @contextmanager
+    def ending(self) -> Iterator[None]:
+        """Around `run_alone`. It takes the place of `finalize`."""
         with self._ending_on_error():
-            try:
-                operation.run_on_all("making room", partial(self._make_room, is_obsolete))
-                operation.gather_and_decide(self._phase, partial(self._work, worker), self._commit)
-            finally:
-                if self.snapshot:
-                    self.snapshot.release()
-                if publisher := self._publisher:  # Now, so that its claim is not copied.
-                    self._publisher = None
-                    publisher.clean_up()
-            if self.hosts.copies > 1:
-                fetches = operation.scatter("listing the files", self._list, self._divide)
-                operation.run_on_all("copying to other hosts", partial(self._fetch, fetches))
+            yield
         self._end(None)
 
     def stage(self, local: LocalState) -> None:

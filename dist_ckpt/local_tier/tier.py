@@ -118,7 +118,7 @@ class LocalTier:
     def wind_down(self) -> None:
         """For a rank that may be the only one to stop. It waits while it has work of its own."""
         while self._running:
-            (job, thread), deadline = self._running.popleft(), clock.now() + EXIT_GRACE_SECONDS
+            (job, thread), deadline = self._running[0], clock.now() + EXIT_GRACE_SECONDS
             while thread.is_alive():
                 thread.join(0.05)
                 if job.is_working:
@@ -126,6 +126,7 @@ class LocalTier:
                 elif clock.now() > deadline:
                     job.operation.abandon(CheckpointingException("Its program is ending"))
                     deadline = clock.now() + EXIT_GRACE_SECONDS
+            self._running.popleft()  # Only now: a SIGTERM meanwhile must wait for it too.
         self._forget_hosts()
         if self._worker:
             self._worker.stop()
@@ -151,15 +152,15 @@ class LocalTier:
 
     def _run(self, job: LocalSaveJob) -> None:
         try:
-            job.run_alone(self._worker, partial(self._is_obsolete, job))
+            with job.ending():
+                job.run_alone(self._worker, partial(self._is_obsolete, job))
+                self.note_whole(job.save.step, job.save)
+                self._failed.clear()
         except Exception as error:
             self._failed.add(job.save)
             message = f"The local save of step {job.save.step} failed: {describe(error)}"
             job.error = public_type(error)(message)
             log.warning("%s", message)
-        else:
-            self.note_whole(job.save.step, job.save)
-            self._failed.clear()
 
     def _is_obsolete(self, job: LocalSaveJob, save: LocalSave) -> bool:
         """Later steps are of a run that was abandoned, and stay until this one has passed them."""

@@ -10,7 +10,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .. import clock
-from ..commit.files import DRAFT_PREFIX, delete_drafts, leftover_drafts, publish_file
+from ..commit.files import DRAFT_PREFIX, clean_up, delete_drafts, leftover_drafts, publish_file
 from ..commit.record import (
     COMMON_ITEM,
     COMMON_ITEM_FILE,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from .. import clock
-from ..concurrency import Task
+from ..concurrency import Task, wait_until
 from ..errors import CheckpointCorruptError, CheckpointTimeoutError
 from .store import MissingFileError, Result
 
@@ -31,30 +32,44 @@ class StallGuard:
         self._last_sign_of_life = clock.now()
 
     @property
-    def is_watching(self) -> bool:
-        return bool(self._running)
+    def is_in_charge(self) -> bool:
+        """Whether calls belong to work that it watches, or has given up on."""
+        return bool(self._running) or self.is_abandoned
 
     def run(self, work: Callable[[], Result], cancelled: Callable[[], bool]) -> Result:
         """Raises once `work` has not used the store for a whole timeout."""
-        if not self.is_watching:
+        if not self._running:
             self.is_abandoned = False
-        self.note_progress()
         task = Task(partial(self._watch, work, token := object()))
-        try:
+        with self.waiting():
             self._running.add(token)
-            if not task.see_through(cancelled, lambda: self._last_sign_of_life + self.timeout):
-                raise CheckpointTimeoutError(
-                    f"The storage at {self.path} did not answer for {self.timeout:g} s; if it is "
-                    "only slow, pass a longer timeout"
-                )
+            task.start()
+            self.wait(task.finished.wait, cancelled)
+        return task.result()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """The caller gives up on the work by leaving this block with any exception."""
+        self.note_progress()
+        try:
+            yield
         except BaseException:
             self.is_abandoned = True
             raise
-        return task.result()
+
+    def wait(self, wait: Callable[[float], object], cancelled: Callable[[], bool] = bool) -> None:
+        if not wait_until(wait, cancelled, lambda: self._last_sign_of_life + self.timeout):
+            raise CheckpointTimeoutError(
+                f"The storage at {self.path} did not answer for {self.timeout:g} s; if it is only "
+                "slow, pass a longer timeout"
+            )
 
     def note_progress(self) -> None:
         if self.is_abandoned:
-            raise CheckpointTimeoutError(f"The work on {self.path} was abandoned")
+            raise CheckpointTimeoutError(
+                f"The work on {self.path} was abandoned after a timeout or an interrupt; try again "
+                "once the storage has answered"
+            )
         self._last_sign_of_life = clock.now()
 
     def retry_missing(self, attempt: Callable[[], Result], refresh: Callable[[], None]) -> Result:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from operator import methodcaller
 from queue import SimpleQueue
+from typing import cast
 
 from ..concurrency import Cancelled, Task
 from ..errors import CheckpointStorageError
@@ -15,6 +19,7 @@ from .store import Bytes, ChildStore, FileWriter, Result, Store, scatter
 from .urls import url_above
 
 _MOST_THREADS = 16
+_REQUESTS_IN_PIECE = 4
 # Time to abort an upload. An interrupt must not wait longer for a write that is stuck.
 _DISCARD_SECONDS = 5.0
 
@@ -50,6 +55,8 @@ class GuardedStore(ChildStore):
         return GuardedStore(self._store, self.guard, self._name(folder))
 
     def parent(self) -> GuardedStore | None:
+        if self._folder:
+            return GuardedStore(self._store, self.guard, self._folder.rpartition("/")[0])
         return above[0] if (above := self.above()) else None
 
     def above(self) -> tuple[GuardedStore, str] | None:
@@ -69,19 +76,16 @@ class GuardedStore(ChildStore):
         return self.guard.retry_missing(attempt, partial(_list_folders_above, self._store, name))
 
     def create(self, name: str, size_hint: int = 0) -> AbstractContextManager[FileWriter]:
-        if self.guard.is_watching:
+        if self._is_direct():
             return self._create(name, size_hint)
         return _FileThread(self.another(), name, size_hint).opened()
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        if self.guard.is_watching:
+        if self._is_direct():
             name = self._name(name)
             self.retry_missing(partial(self._store.read_into, name, offset, buffers), name)
             return
-        # A read that is given up on must not land in the caller's memory later.
-        data = memoryview(bytearray(sum(map(len, buffers))))
-        self._watched(lambda own: own.read_into(name, offset, [data]))
-        scatter([data], buffers)
+        scatter(self._read_apart(name, offset, sum(map(len, buffers))), buffers)
 
     def existing_size(self, name: str) -> int:
         size = partial(Store.existing_size, name=name)
@@ -90,11 +94,27 @@ class GuardedStore(ChildStore):
     def read_bytes(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         return self._watched(lambda own: Store.read_bytes(own, name, offset, length))
 
+    def _read_apart(self, name: str, offset: int, length: int) -> Iterator[memoryview]:
+        """Into a buffer of its own: a read that is given up on may still land, later."""
+        step = _REQUESTS_IN_PIECE * self.request_bytes
+        buffer = memoryview(bytearray(min(length, step)))
+        for start in range(0, max(length, 1), step):
+            piece = buffer[: length - start]
+            self._watched(methodcaller("read_into", name, offset + start, [piece]))
+            yield piece
+
     def _call(self, call: Callable[[Store], Result]) -> Result:
         return self._watched(lambda own: call(own._store))
 
+    def _is_direct(self) -> bool:
+        """In a program's exit handlers and destructors, Python may start no thread."""
+        if self.guard.is_in_charge or sys.is_finalizing():
+            return True
+        main = threading.main_thread()
+        return threading.current_thread() is main and not main.is_alive()
+
     def _watched(self, call: Callable[[GuardedStore], Result]) -> Result:
-        if self.guard.is_watching:
+        if self._is_direct():
             self.guard.note_progress()
             return call(self)
         own = self.another()
@@ -122,7 +142,8 @@ class _GuardedWriter:
         self._file, self._guard = file, guard
 
     def write(self, buffers: Sequence[Bytes], *, stable: bool = False) -> None:
-        self._file.write(buffers, stable=stable)
+        is_one = isinstance(buffers, bytes | bytearray | memoryview)  # A sequence too, of numbers.
+        self._file.write([cast(Bytes, buffers)] if is_one else buffers, stable=stable)
         self._guard.note_progress()
 
 
@@ -130,41 +151,51 @@ class _FileThread:
     """One thread makes, writes and closes the file, since a store may hold a lock meanwhile."""
 
     def __init__(self, store: GuardedStore, name: str, size_hint: int) -> None:
-        self._store = store
+        self._store, self._name = store, name
         self._requests: SimpleQueue[Callable[[FileWriter], object] | None] = SimpleQueue()
-        self._is_open: SimpleQueue[bool] = SimpleQueue()  # An answer to each request.
-        self._is_discarded = False
-        self._task = Task(partial(self._serve, name, size_hint))
+        self._answers = threading.Semaphore(0)  # One for opening, and one for each request.
+        self._is_open, self._is_discarded = True, False
+        self._task = Task(partial(self._serve, size_hint))
 
     @contextmanager
     def opened(self) -> Iterator[FileWriter]:
         self._task.start()
         try:
-            self._ask(lambda _: None)
+            self._await_answer()
             yield self
         except BaseException:
             self._is_discarded = True
             self._requests.put(None)
             self._task.join(min(self._store.guard.timeout, _DISCARD_SECONDS))
             raise
-        self._requests.put(None)
-        self._store.run(self._task.result)
+        self._ask(None)
 
     def write(self, buffers: Sequence[Bytes], *, stable: bool = False) -> None:
         self._ask(lambda file: file.write(buffers, stable=stable))
 
-    def _ask(self, request: Callable[[FileWriter], object]) -> None:
+    def _ask(self, request: Callable[[FileWriter], object] | None) -> None:
+        if not self._is_open:
+            raise CheckpointStorageError(
+                f"Cannot write {self._store.path(self._name)}: it is closed"
+            )
         self._requests.put(request)
-        if not self._store.run(self._is_open.get):
+        self._await_answer()
+
+    def _await_answer(self) -> None:
+        with (guard := self._store.guard).waiting():
+            guard.wait(partial(self._answers.acquire, True))
+        if not self._is_open:
             self._task.result()
 
-    def _serve(self, name: str, size_hint: int) -> None:
+    def _serve(self, size_hint: int) -> None:
         try:
-            with self._store._create(name, size_hint) as file:
+            with self._store._create(self._name, size_hint) as file:
+                self._answers.release()
                 while request := self._requests.get():
                     request(file)
-                    self._is_open.put(True)
+                    self._answers.release()
                 if self._is_discarded:
-                    raise Cancelled(f"{name} is not to be finished")
+                    raise Cancelled(f"{self._name} is not to be finished")
         finally:
-            self._is_open.put(False)
+            self._is_open = False
+            self._answers.release()

@@ -119,7 +119,7 @@ class Store(ABC):
         Returns False if the file does not have `if_version`, in which "" stands for no file. It
         may be this very call that changed it, in an attempt whose reply was lost.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{self.path()} has no atomic put; use write_bytes and promote")
 
     def copy(self, source: str, name: str, if_version: str | None = None) -> bool:
         """`put` with the content of another file, copied within the storage where that can."""

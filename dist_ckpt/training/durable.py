@@ -13,6 +13,7 @@ from ..distributed.polling import Question
 from ..distributed.rounds import CollectiveCall
 from ..errors import CheckpointingException, abridge
 from ..reporting import issue_warnings
+from ..runtime import runtime
 from .failures import Failures
 from .housekeeping import Housekeeping
 from .resuming import Resumption
@@ -66,6 +67,8 @@ class DurableTier:
         job = None
         with self._failures.noting(tolerant=continues and not stop):
             job = self._queue.save(state, self.folder.location(step), internal, options, finalize)
+        if housekeeping.has_callback:
+            runtime.review_sigterm()
         if job is None or stop:
             return job is not None
         self._hears_of_callbacks, failures = job.prepared.announcement["calls"]
@@ -75,6 +78,8 @@ class DurableTier:
 
     def poll(self, question: Question) -> None:
         self._finalize(partial(self._queue._poll, question), tolerant=self._failures.continues)
+        if self.housekeeping.has_callback:
+            runtime.review_sigterm()
 
     def wait(self) -> None:
         continues = self._failures.continues

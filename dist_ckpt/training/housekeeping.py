@@ -51,12 +51,15 @@ class Housekeeping:
             self.abandoned.discard(step)
             self._up_to = max(self._up_to, step)
             self._committed.append(step)
-            self._thread = self._thread or pending().follow_up(self._serve)
+            self._thread = self._thread or pending().follow_up(
+                self._serve, is_vital=self.has_callback
+            )
 
     def wait(self) -> None:
         if thread := self._thread:
             with runtime.interruptible():
                 thread.join()
+        runtime.review_sigterm()
 
     def _serve(self) -> None:
         new: list[int] = []

@@ -10,11 +10,13 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 from dist_ckpt.plugins.toolkit import (
     DRAFT_PREFIX,
     CheckpointingException,
     Store,
+    clean_up,
     delete_drafts,
     leftover_drafts,
     publish_file,
@@ -42,14 +44,21 @@ def old_names(store: Store) -> list[str]:
     return [*_indexed(store), SINGLE]
 
 
-def begin(store: Store, names: Sequence[str]) -> None:
-    store.write_bytes(_JOURNAL, json.dumps([*names, *old_names(store), INDEX]).encode())
+class Replacement:
+    """Begins to replace the weights with files of these names. Leaving `stack` tidies up."""
 
+    def __init__(self, store: Store, names: Sequence[str], stack: ExitStack) -> None:
+        self._store, self._is_in_doubt = store, False
+        stack.callback(clean_up, lambda: None if self._is_in_doubt else clear(store))
+        store.write_bytes(_JOURNAL, json.dumps([*names, *old_names(store), INDEX]).encode())
 
-def publish_index(store: Store, weight_map: Mapping[str, str], total_size: int) -> None:
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    publish_file(store, INDEX, json.dumps(index, indent=2).encode() + b"\n")
-    store.delete_file(SINGLE)  # Until now, readers preferred it to the index.
+    def publish_index(self, weight_map: Mapping[str, str], total_size: int) -> None:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        # A write that has failed or timed out may yet land, so both sets of files then stay.
+        self._is_in_doubt = True
+        publish_file(self._store, INDEX, json.dumps(index, indent=2).encode() + b"\n")
+        self._is_in_doubt = False
+        self._store.delete_file(SINGLE)  # Until now, readers preferred it to the index.
 
 
 def leftovers(store: Store) -> list[str]:

@@ -1,15 +1,23 @@
 """Every store has deadlines: the one that users open, and those behind each public call."""
 
 import os
+import shutil
+import subprocess
+import sys
 import threading
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import dist_ckpt
-from dist_ckpt import CheckpointStorageError, CheckpointTimeoutError
-from tests.support.async_support import until
-from tests.support.helpers import whole
+from dist_ckpt import CheckpointStorageError, CheckpointTimeoutError, dcp, tools
+from dist_ckpt.strategies.safetensors import model_folder
+from dist_ckpt.strategies.torch_dist import TorchDistSaveShardedStrategy
+from tests.support.async_support import Gate, until
+from tests.support.command import save_plain
+from tests.support.helpers import added_memory_mb, whole
 
 VALUES = torch.arange(6.0)
 STORE_CALLS = {
@@ -103,10 +111,89 @@ def test_a_file_that_cannot_be_made_raises_before_its_block(tmp_path):
     assert store.read_bytes("file") == b"abc"
 
 
+@pytest.mark.parametrize("place", ["disk", "memory"])
+def test_a_file_takes_one_buffer_too_and_none_once_it_is_closed(tmp_path, place):
+    store = dist_ckpt.open_store(tmp_path if place == "disk" else f"memory://{tmp_path}")
+    with store.create("file") as file:
+        file.write(b"\1\2")
+        file.write([b"\3", memoryview(b"\4")])
+    for _ in range(2):
+        with pytest.raises(OSError, match="closed"):
+            file.write([b"\5"])
+    assert store.read_bytes("file") == b"\1\2\3\4"
+
+
+def test_a_long_read_fills_its_buffers_with_little_other_memory(tmp_path):
+    data = np.random.default_rng(0).bytes(100 << 20)
+    (tmp_path / "file").write_bytes(data)
+    store, buffers = dist_ckpt.open_store(tmp_path), [bytearray(b"x") * n for n in (5, 99 << 20)]
+    assert added_memory_mb(lambda: store.read_into("file", 3, [*map(memoryview, buffers)])) < 30
+    assert b"".join(buffers) == data[3 : 8 + (99 << 20)]
+    with pytest.raises(dist_ckpt.CheckpointCorruptError, match="missing"):
+        store.read_into("absent", 0, [])
+
+
+AT_EXIT = """
+import atexit, sys
+from dist_ckpt.storage.location import open_store
+class Log:
+    store = open_store(sys.argv[1])
+    def __del__(self):
+        self.store.write_bytes("destructor", self.store.read_bytes("handler"))
+log = Log()
+atexit.register(Log.store.write_bytes, "handler", b"abc")
+"""
+
+
+def test_a_store_works_while_the_interpreter_ends(tmp_path):
+    subprocess.run([sys.executable, "-c", AT_EXIT, tmp_path], timeout=30, check=True)
+    assert (tmp_path / "destructor").read_bytes() == b"abc"
+
+
+def test_a_strategys_own_thread_cannot_write_once_its_save_was_given_up(path, tmp_path):
+    gate, jobs, threads = Gate(tmp_path), [], []
+
+    class Stuck(TorchDistSaveShardedStrategy):
+        def write(self, job):
+            jobs.append(job)
+            threads.append(threading.current_thread())
+            gate.wait()
+
+    with pytest.raises(CheckpointTimeoutError):
+        dist_ckpt.save(state(), path, Stuck(), timeout=0.5)
+    gate.open()
+    threads[0].join()
+    with pytest.raises(CheckpointTimeoutError, match="abandoned"):
+        jobs[0].store.write_bytes("late", b"x")
+    assert not list(path.rglob("late"))
+
+
+def test_a_model_folder_stays_whole_if_its_index_lands_late(tmp_path, monkeypatch):
+    def convert(value, **options):
+        save_plain(tmp_path / "in", {"a": VALUES + value, "b": VALUES - value})
+        tools.convert(tmp_path / "in", tmp_path / "out", "safetensors", shard_size=1, **options)
+
+    def late(store, name, content):
+        on_its_way.append(partial(publish, store, name, content))
+        raise CheckpointTimeoutError("The request may yet arrive")
+
+    convert(1)
+    publish, on_its_way = model_folder.publish_file, []
+    with monkeypatch.context() as patch, pytest.raises(CheckpointTimeoutError):
+        patch.setattr(model_folder, "publish_file", late)
+        convert(2, overwrite=True)
+    assert torch.equal(dist_ckpt.load_plain_tensors(tmp_path / "out")["a"], VALUES + 1)
+    on_its_way.pop()()
+    assert torch.equal(dist_ckpt.load_plain_tensors(tmp_path / "out")["a"], VALUES + 2)
+    convert(3, overwrite=True)
+    assert len(os.listdir(tmp_path / "out")) == 3
+
+
 def test_the_address_of_a_child_opens_that_child(tmp_path):
     child = dist_ckpt.open_store(tmp_path).child("a").child("b")
     child.write_bytes("file", b"abc")
     assert dist_ckpt.open_store(child.address()).read_bytes("file") == b"abc"
+    assert child.parent().list() == ["b"]
 
 
 def test_an_opened_checkpoint_reads_again_once_the_storage_answers(path, stall):
@@ -160,3 +247,14 @@ def test_the_callers_thread_never_touches_the_storage(name, tmp_path, on_storage
     on_storage_call(lambda _: threads.add(threading.current_thread()))
     OPERATIONS[name](tmp_path)
     assert threads and threading.current_thread() not in threads
+
+
+def test_a_dcp_save_gives_its_metadata_while_its_clean_up_is_stuck(path, monkeypatch):
+    dcp.save({"w": VALUES}, checkpoint_id=path)
+    is_back = threading.Event()
+    monkeypatch.setattr(dcp.arguments, "rank_options", lambda _: {"timeout": 0.5})
+    monkeypatch.setattr(shutil, "rmtree", lambda _: is_back.wait(60))
+    try:
+        assert list(dcp.save({"v": VALUES}, checkpoint_id=path).state_dict_metadata) == ["v"]
+    finally:
+        is_back.set()

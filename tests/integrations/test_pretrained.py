@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from dist_ckpt import (
     CheckpointWarning,
 )
 from dist_ckpt.huggingface import load_pretrained, save_pretrained
+from tests.support.async_support import until
 from tests.support.helpers import added_memory_mb, count_reads, needs_full_fsdp2, warnings_of
 from tests.support.pretrained import (
     FAMILIES,
@@ -35,6 +37,7 @@ from tests.support.pretrained import (
     tiny,
     weights,
 )
+from tests.support.s3_proxy import Proxy
 
 pytestmark = [needs_full_fsdp2, pytest.mark.timeout(300)]
 
@@ -371,3 +374,23 @@ def test_a_bucket_serves_as_a_folder(ranks, folders, s3):
     url = s3.url("model")
     ranks(2).run(through_a_bucket, folders["qwen3_moe"], url, s3.options)
     assert not [key for key in s3.keys(url) if "draft" in key]
+
+
+def test_an_index_that_reaches_the_bucket_after_its_timeout_finds_its_files(s3):
+    url, may_pass = s3.url("model"), threading.Event()
+    save_pretrained(tiny("llama", 0), url, storage_options=s3.options)
+    store = dist_ckpt.open_store(url, s3.options)
+    before = store.read_bytes(index := "model.safetensors.index.json")
+
+    def hold(request):
+        if request.method == "PUT" and request.path.endswith(index):
+            may_pass.wait(60)
+
+    with Proxy(s3) as proxy:
+        proxy.rule = hold
+        with pytest.raises(dist_ckpt.CheckpointTimeoutError):
+            save_pretrained(new := tiny("llama", 1), url, storage_options=proxy.options, timeout=3)
+        may_pass.set()
+        until(lambda: store.head(index, len(before)).data != before)
+    load_pretrained(model := tiny("llama", 2), url, storage_options=s3.options)
+    assert not differing(weights(model), weights(new))

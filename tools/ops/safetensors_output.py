@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import starmap
+from typing import Any
 
 from dist_ckpt import CheckpointLayoutError
-from dist_ckpt.commit.files import clean_up
 from dist_ckpt.memory import dtype_name
 from dist_ckpt.planning.layout import TensorInfo
 from dist_ckpt.serialization.limits import MAX_JSON_BYTES
@@ -39,15 +39,17 @@ def write_safetensors(
     groups = [contents.keys] if only_file else writer.divide(sizes, shard_bytes)
     sidecars = contents.sidecars
 
+    replacement: Any = None  # On the first rank.
+
     def begin() -> list[str]:
+        nonlocal replacement
         if only_file:
             return destination.claim_file(source)
         destination.check(["safetensors"], model_folder.leftovers(store))
         model_folder.clear(store)
         names: list[str] = model_folder.new_names(store, len(groups))
         destination.spare(source, names + model_folder.old_names(store))
-        stack.callback(clean_up, lambda: model_folder.clear(store))
-        model_folder.begin(store, names)
+        replacement = model_folder.Replacement(store, names, stack)
         sidecars.draft(store, stack)
         return names
 
@@ -67,7 +69,7 @@ def write_safetensors(
         sidecars.publish()
         if len(files) > 1:
             weight_map = {contents.names[key]: name for name, keys in files for key in keys}
-            model_folder.publish_index(store, weight_map, contents.nbytes(*contents.keys))
+            replacement.publish_index(weight_map, contents.nbytes(*contents.keys))
 
     with ExitStack() as stack:
         files = list(zip(call.run_on_first("checking the destination", begin), groups, strict=True))
