@@ -251,8 +251,8 @@ class TorchCheckpointing(Contender):
             use_pinned_memory=is_cuda, use_non_blocking_copy=is_cuda
         )
         self._savers = {
-            False: api.SyncCheckpointSaverConfig(),
-            True: api.AsyncCheckpointSaverConfig(staging_config=staging),
+            False: api.SyncCheckpointSaverConfig,
+            True: partial(api.AsyncCheckpointSaverConfig, staging_config=staging),
         }
         items = {"model": api.ItemSpec(resharder=DefaultResharder())}
         files = LocalFileSystemStorageConfig(use_direct_io=False)  # ext4 refuses its direct writes.
@@ -261,7 +261,8 @@ class TorchCheckpointing(Contender):
         self._thread = ThreadPoolExecutor(1)
 
     def _manager(self, background: bool) -> Any:
-        return self._config(save=self._savers[background]).build()
+        # With a config that was used before, its barrier would let a rank commit alone.
+        return self._config(save=self._savers[background]()).build()
 
     def save(self, state: State, folder: Path) -> None:
         # A new one, since only a manager's first synchronous save has what resharding needs.
