@@ -22,6 +22,7 @@ from ..commit.record import (
     is_save_folder,
     megatron_common,
     read_marker,
+    read_record,
     top_common,
 )
 from ..errors import (
@@ -75,7 +76,10 @@ def _locate_steadily(store: GuardedStore, verify: bool, distributed_only: bool) 
     # A commit or a deletion changes the top files one by one, which can look like damage.
     while True:
         try:
-            return _locate(store, verify, distributed_only)
+            located = _locate(store, verify, distributed_only)
+            # A save that is committed between two looks passes for DCP's, without common state.
+            if located.record or located.folder or located.file or not _is_ours(store):
+                return located
         except CheckpointCorruptError:
             now = [store.size(name) for name in (DCP_METADATA, COMMON_PT, MEGATRON_JSON)]
             if now == before:
@@ -167,6 +171,11 @@ def _locate_marked(store: Store, verify: bool) -> CheckpointRef | None:
         shared = records if record.common.size > SMALL_COMMON_BYTES else None
         return CheckpointRef(record.format, record, verify=verify, common_records=shared)
     return CheckpointRef(marker, None, _fingerprint(store)) if marker else None
+
+
+def _is_ours(store: Store) -> bool:
+    record = read_record(store, DCP_METADATA)
+    return record is not None and read_marker(store) in (None, record.format)
 
 
 def _is_torn(store: Store) -> bool:
@@ -324,6 +333,8 @@ class Checkpoint:
             common = self.common_file.read_values(decoder, skipped)
         elif isinstance(self.reader, ForeignReader):
             common = self.reader.read_common(decoder)
+            if not self.located.file and _is_ours(self.store):  # Its COMMON_PT may be gone.
+                raise MissingFileError(f"{self.store.path(DCP_METADATA)} has been replaced")
         if not isinstance(common, dict):
             raise CheckpointCorruptError(f"The common state of {self.store.path()} is no dict")
         return common
